@@ -1,1 +1,34 @@
-//! x
+//! The contract between Oncely's engine and a tool, and the built-in tools.
+//!
+//! A [`Tool`] declares its [`Effect`], which decides what the engine may do with a call that a crash left open.
+//! [`FnTool`] makes a tool from an async function.
+
+#[cfg(feature = "bash")]
+mod bash;
+mod contract;
+#[cfg(feature = "files")]
+mod files;
+mod function;
+mod output;
+pub mod points;
+mod schema;
+pub mod sys;
+
+#[cfg(all(test, feature = "bash", feature = "files"))]
+mod tests;
+
+#[cfg(feature = "bash")]
+pub use bash::Bash;
+pub use contract::{BoxFuture, Call, Effect, Evidence, FileChange, Key, Nonce, Prepared, Spec, Tool};
+#[cfg(feature = "files")]
+pub use files::{edit, read, write};
+pub use function::{FnTool, ToolError};
+pub use output::{Content, Output};
+pub use schemars::{self, JsonSchema};
+
+/// `read`, `bash`, `edit` and `write`, with their default settings.
+#[cfg(all(feature = "bash", feature = "files"))]
+pub fn coding_tools() -> Vec<std::sync::Arc<dyn Tool>> {
+    use std::sync::Arc;
+    vec![Arc::new(read()), Arc::new(Bash::default()), Arc::new(edit()), Arc::new(write())]
+}

@@ -1,0 +1,187 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use crate::Output;
+
+/// A future that can be sent to another task.
+pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// Something that the model can call.
+///
+/// A call goes through [`prepare`](Self::prepare), a commit of its intent, the prepared effect, a commit of its
+/// outcome, and [`release`](Self::release). If the process dies between the two commits, the next one calls
+/// [`inspect`](Self::inspect).
+pub trait Tool: Send + Sync {
+    /// What the model and the engine are told about this tool.
+    fn spec(&self) -> &Spec;
+
+    /// Checks the arguments and gets ready, without any side effect. An error is the call's result.
+    fn prepare(&self, call: Call) -> BoxFuture<'_, Result<Prepared, Output>>;
+
+    /// Finds out what became of the attempt that had this nonce and [`Prepared::plan`]. It may be asked again.
+    fn inspect(&self, _call: Call, _plan: Bytes) -> BoxFuture<'_, Evidence> {
+        Box::pin(async { Evidence::Unknown(String::new()) })
+    }
+
+    /// Waits for an attempt that `inspect` found [`Evidence::Running`].
+    fn reattach(&self, call: Call, plan: Bytes) -> BoxFuture<'_, Evidence> {
+        self.inspect(call, plan)
+    }
+
+    /// Deletes an attempt's evidence, which the journal no longer needs. It must be quick, and may be repeated.
+    fn release(&self, _call: &Call, _plan: &[u8]) {}
+}
+
+/// A tool's declaration.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Spec {
+    /// Letters, digits, `_` and `-`; at most 64.
+    pub name: String,
+    /// What the model reads.
+    pub description: String,
+    /// The JSON Schema of the arguments, as JSON text.
+    pub parameters: String,
+    /// What may be done about a call that a crash left open.
+    pub effect: Effect,
+    /// Whether its effects may run alongside other independent ones instead of in the model's order.
+    pub independent: bool,
+    /// Whether a model can check for itself if a call took effect, so that doubt need not hold the session.
+    pub inspectable: bool,
+}
+
+impl Spec {
+    /// A declaration whose schema comes from the argument type `A` and its doc comments.
+    pub fn new<A: JsonSchema>(name: impl Into<String>, description: impl Into<String>, effect: Effect) -> Self {
+        let (name, description, parameters) = (name.into(), description.into(), crate::schema::of::<A>());
+        Self { name, description, parameters, effect, independent: false, inspectable: false }
+    }
+}
+
+/// A tool's effect class. It is stored in each intent, so add variants last.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Effect {
+    /// It changes nothing, so it is run again.
+    ReadOnly,
+    /// [`Tool::inspect`] can tell whether it was applied.
+    Checkable,
+    /// Its target ignores a repeat of [`Call::key`], so it is run again with that key.
+    Keyed {
+        /// How long after the first attempt the target is sure to remember the key.
+        lifetime: Duration,
+    },
+    /// It runs under a process that outlives the engine and leaves a receipt.
+    Supervised,
+    /// Nothing can be known, so it is in doubt.
+    Opaque,
+}
+
+/// An idempotency key. It is the same on every attempt at a call, and no other call has it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key(pub blake3::Hash);
+
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.pad(&self.0.to_hex())
+    }
+}
+
+/// Names one attempt. Evidence counts only if it carries the latest nonce.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Nonce(pub [u8; 16]);
+
+impl fmt::Display for Nonce {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+/// One attempt at a call.
+#[derive(Clone)]
+pub struct Call {
+    /// The arguments, as the JSON text that the model wrote.
+    pub args: Arc<str>,
+    /// Send this to any target that honours idempotency keys.
+    pub key: Key,
+    /// This attempt's name.
+    pub nonce: Nonce,
+    /// The session's workspace.
+    pub cwd: Arc<Path>,
+    /// A private folder, perhaps not yet created, for evidence. It is deleted when the run ends.
+    pub spool: Arc<Path>,
+    /// A private folder, perhaps not yet created, for files that a result refers to. It lasts as long as the session.
+    pub archive: Arc<Path>,
+    /// Fires when the user cancels. Stop soon and return what there is so far.
+    pub cancel: CancellationToken,
+    /// Shows the output so far to whoever is watching. It is not journaled.
+    pub progress: Arc<dyn Fn(String) + Send + Sync>,
+}
+
+impl Call {
+    /// The arguments as an `A`, or the error to give the model.
+    pub fn parse<A: DeserializeOwned>(&self) -> Result<A, Output> {
+        serde_json::from_str(&self.args).map_err(|error| {
+            Output::error(format!(
+                "Invalid arguments: {error}. Nothing was run; check the tool's schema and call it again."
+            ))
+        })
+    }
+}
+
+/// A call that is ready to start. Dropping it means that it never will.
+pub struct Prepared {
+    /// All that `inspect` will need. It is stored in the intent, so its encoding must stay readable.
+    pub plan: Bytes,
+    /// The files that the effect will change.
+    pub changes: Vec<FileChange>,
+    /// The content that those files have now, to keep for undo.
+    pub blobs: Vec<Bytes>,
+    /// The effect. It is first polled once the intent is on disk.
+    pub effect: BoxFuture<'static, Evidence>,
+}
+
+impl Prepared {
+    /// An effect with no plan.
+    pub fn new(effect: impl Future<Output = Evidence> + Send + 'static) -> Self {
+        Self { plan: Bytes::new(), changes: Vec::new(), blobs: Vec::new(), effect: Box::pin(effect) }
+    }
+}
+
+/// A change to one file. `None` means that the file does not exist.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FileChange {
+    /// Absolute, with links resolved.
+    #[serde(with = "crate::sys::path_bytes")]
+    pub path: PathBuf,
+    /// The hash of the old content.
+    pub before: Option<blake3::Hash>,
+    /// The hash of the new content.
+    pub after: Option<blake3::Hash>,
+    /// Whether the old content is among the session's blobs.
+    pub kept: bool,
+    /// The old permission bits.
+    pub mode: u32,
+}
+
+/// What is known about an attempt.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Evidence {
+    /// It ran to its end, well or badly, with this result.
+    Finished(Output),
+    /// It was stopped by [`Call::cancel`], with this partial result.
+    Cancelled(Output),
+    /// It had no effect and never will.
+    NotApplied,
+    /// It is still going on.
+    Running,
+    /// It cannot be told. The text says what little is known, such as partial output.
+    Unknown(String),
+}
