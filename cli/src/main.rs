@@ -1,1 +1,5 @@
-fn main() {}
+//! The `oncely` command.
+
+fn main() -> std::process::ExitCode {
+    oncely::main_with(Vec::new())
+}

@@ -1,1 +1,40 @@
-//! x
+//! A crash-durable agent engine. Every message, request and tool intent is committed before anything depends on it,
+//! so a session can be killed anywhere and resumed, and no side effect is repeated on a guess.
+
+mod agent;
+pub mod audit;
+mod copy;
+mod driver;
+mod error;
+mod events;
+mod history;
+#[cfg(feature = "http")]
+pub mod http;
+mod machine;
+mod message;
+mod model;
+mod policy;
+mod record;
+mod rules;
+mod session;
+mod state;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod wording;
+
+pub use agent::{Agent, Host, System};
+pub use copy::copy_session;
+pub use error::{Error, Refusal};
+pub use events::{Event, Events};
+pub use history::{Entries, Listing};
+pub use machine::{Admission, Answer, Decision, Submission};
+pub use message::*;
+pub use model::{Delta, Draft, DraftBlock, Model, ModelInfo, Request};
+pub use oncely_store::{self as store, Store};
+pub use oncely_tools as tools;
+pub use policy::{BadRule, Permission, Policy, Rule, glob};
+pub use record::*;
+pub use rules::{Compaction, Limits, OnDoubt, Retry, Rules};
+pub use session::{Rest, Session};
+pub use state::{Batch, Context, Doubt, OpenCall, Outage, Run, Said, State, Status, Turn, label};
+pub use uuid::Uuid;

@@ -107,9 +107,16 @@ impl Journal {
         reached.expect("the journal holds a sender").clone().map(Synced)
     }
 
+    /// Makes what has been submitted [`Urgency::Now`].
+    pub fn hurry(&self) {
+        if self.backlog() > 0 {
+            self.store.shared().hurry();
+        }
+    }
+
     /// Commits every submitted record at once and waits for it.
     pub async fn flush(&mut self) -> Result<Synced, Error> {
-        self.store.shared().hurry();
+        self.hurry();
         self.synced(self.cursor.seq).await
     }
 }

@@ -13,6 +13,9 @@ use crate::witness::Witness;
 use crate::writer::{Origin, Shared};
 use crate::{Cursor, Damage, Digest, Disk, Error, Head, Journal, Records, StreamId, Writer};
 
+const MEMORY: &str = ":memory:";
+const CUSTOM: &str = ":disk:";
+
 /// A handle on one store. Clones share it; dropping the last one commits what is queued and closes the file.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
@@ -58,12 +61,12 @@ impl Store {
 
     /// A store that is gone with its last handle.
     pub fn in_memory() -> Self {
-        Self::threaded(Shared::new(PathBuf::from(":memory:"), None), Origin::Custom(Disk::in_memory()))
+        Self::threaded(Shared::new(MEMORY.into(), None), Origin::Custom(Disk::in_memory()))
     }
 
     /// A store on `disk`, new if that is empty, which commits only when the returned [`Writer`] is told to.
     pub fn on_disk(disk: Disk) -> Result<(Self, Writer), Error> {
-        let path = PathBuf::from(":disk:");
+        let path = PathBuf::from(CUSTOM);
         let tables = match disk.data.len() {
             Ok(0) => None,
             _ => Some(view(&disk, false).map_err(|fault| fault.at(&path))?),
@@ -97,6 +100,13 @@ impl Store {
     /// Where the store is, or a name in colons if it is not a file.
     pub fn path(&self) -> &Path {
         &self.0.shared.path
+    }
+
+    /// Where files that belong with the store go: its own folder, or the temporary one if it is not a file.
+    pub fn folder(&self) -> PathBuf {
+        let is_file = ![MEMORY, CUSTOM].map(Path::new).contains(&self.path());
+        let file = std::path::absolute(self.path()).ok().filter(|_| is_file);
+        file.and_then(|file| file.parent().map(Path::to_owned)).unwrap_or_else(std::env::temp_dir)
     }
 
     /// The committed end of every stream.

@@ -24,6 +24,12 @@ pub trait Tool: Send + Sync {
     /// What the model and the engine are told about this tool.
     fn spec(&self) -> &Spec;
 
+    /// What the call acts on, for policy rules with a pattern. By default that is one subject, named by each
+    /// top-level argument as `name=value`.
+    fn subjects(&self, call: &Call) -> Vec<Subject> {
+        Subject::of_arguments(call)
+    }
+
     /// Checks the arguments and gets ready, without any side effect. An error is the call's result.
     fn prepare(&self, call: Call) -> BoxFuture<'_, Result<Prepared, Output>>;
 
@@ -39,6 +45,24 @@ pub trait Tool: Send + Sync {
 
     /// Deletes an attempt's evidence, which the journal no longer needs. It must be quick, and may be repeated.
     fn release(&self, _call: &Call, _plan: &[u8]) {}
+}
+
+/// One thing that a call acts on, such as a file or one command of a pipeline.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Subject {
+    /// Ways to write it that are sure to be the whole truth. Any rule can match these.
+    pub names: Vec<String>,
+    /// Ways that may hide something. Only rules that ask or deny match these.
+    pub hints: Vec<String>,
+}
+
+impl Subject {
+    pub(crate) fn of_arguments(call: &Call) -> Vec<Self> {
+        let args: serde_json::Map<String, serde_json::Value> = call.parse().unwrap_or_default();
+        let value = |value: &serde_json::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        let names = args.iter().map(|(name, argument)| format!("{name}={}", value(argument)));
+        vec![Self { names: names.collect(), hints: args.values().map(value).collect() }]
+    }
 }
 
 /// A tool's declaration.

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use crate::{BoxFuture, Call, Effect, Evidence, Output, Prepared, Spec, Tool};
+use crate::{BoxFuture, Call, Effect, Evidence, Output, Prepared, Spec, Subject, Tool};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -34,6 +34,7 @@ pub struct FnTool<A> {
     run: Function<A>,
     lookup: Option<Function<A>>,
     timeout: Duration,
+    subjects: fn(&Call) -> Vec<Subject>,
 }
 
 impl<A: DeserializeOwned + JsonSchema + Send + 'static> FnTool<A> {
@@ -51,7 +52,13 @@ impl<A: DeserializeOwned + JsonSchema + Send + 'static> FnTool<A> {
             let running = run(args, call);
             Box::pin(async { Ok(Evidence::Finished(running.await?.into())) })
         });
-        Self { spec: Spec::new::<A>(name, description, Effect::Opaque), run, lookup: None, timeout: DEFAULT_TIMEOUT }
+        Self {
+            spec: Spec::new::<A>(name, description, Effect::Opaque),
+            run,
+            lookup: None,
+            timeout: DEFAULT_TIMEOUT,
+            subjects: Subject::of_arguments,
+        }
     }
 
     /// Declares the effect class.
@@ -82,6 +89,12 @@ impl<A: DeserializeOwned + JsonSchema + Send + 'static> FnTool<A> {
         self
     }
 
+    /// Replaces the default of [`Tool::subjects`].
+    pub fn subjects(mut self, subjects: fn(&Call) -> Vec<Subject>) -> Self {
+        self.subjects = subjects;
+        self
+    }
+
     /// Replaces the default limit of 30 seconds. An effect that runs out of time is in doubt.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -100,6 +113,10 @@ async fn within<A>(timeout: Duration, function: Function<A>, args: A, call: Call
 impl<A: DeserializeOwned + Send + 'static> Tool for FnTool<A> {
     fn spec(&self) -> &Spec {
         &self.spec
+    }
+
+    fn subjects(&self, call: &Call) -> Vec<Subject> {
+        (self.subjects)(call)
     }
 
     fn prepare(&self, call: Call) -> BoxFuture<'_, Result<Prepared, Output>> {

@@ -9,6 +9,8 @@ mod contract;
 #[cfg(feature = "files")]
 mod files;
 mod function;
+#[cfg(feature = "images")]
+pub mod images;
 mod output;
 pub mod points;
 mod schema;
@@ -19,9 +21,9 @@ mod tests;
 
 #[cfg(feature = "bash")]
 pub use bash::Bash;
-pub use contract::{BoxFuture, Call, Effect, Evidence, FileChange, Key, Nonce, Prepared, Spec, Tool};
+pub use contract::{BoxFuture, Call, Effect, Evidence, FileChange, Key, Nonce, Prepared, Spec, Subject, Tool};
 #[cfg(feature = "files")]
-pub use files::{edit, read, write};
+pub use files::{edit, patch, read, write};
 pub use function::{FnTool, ToolError};
 pub use output::{Content, Output};
 pub use schemars::{self, JsonSchema};

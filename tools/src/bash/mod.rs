@@ -5,6 +5,7 @@ pub(crate) mod keeper;
 mod report;
 mod shell;
 mod spool;
+mod subjects;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -79,6 +80,10 @@ impl Bash {
 impl Tool for Bash {
     fn spec(&self) -> &Spec {
         &self.spec
+    }
+
+    fn subjects(&self, call: &Call) -> Vec<crate::Subject> {
+        call.parse().map(|Args { command, .. }| subjects::of(&command)).unwrap_or_default()
     }
 
     fn prepare(&self, call: Call) -> BoxFuture<'_, Result<Prepared, Output>> {

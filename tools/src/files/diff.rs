@@ -12,6 +12,11 @@ const CONTEXT_LINES: usize = 3;
 /// After this the diff is still right but may not be the smallest.
 const EFFORT: Duration = Duration::from_millis(200);
 
+/// A unified diff from `old` to `new`, cut after 50 KB.
+pub fn patch(path: &str, old: &[u8], new: &[u8]) -> String {
+    details(path, old, new)["patch"].as_str().unwrap_or_default().into()
+}
+
 pub(super) fn details(path: &str, old: &[u8], new: &[u8]) -> Value {
     let (skipped, old, new) = changed_region(old, new);
     // Split at LF only: a lone CR is data.

@@ -10,11 +10,12 @@ mod write;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+pub use diff::patch;
 pub use edit::edit;
 pub use read::read;
 pub use write::write;
 
-use crate::Output;
+use crate::{Call, Output, Subject};
 
 /// The kernel's own limit on a chain of links.
 const MAX_LINKS: usize = 40;
@@ -39,6 +40,23 @@ fn resolve(path: &Path, links_left: usize) -> io::Result<PathBuf> {
         Ok(_) => Err(error),
         Err(_) => Ok(resolve(folder, links_left)?.join(name)),
     }
+}
+
+/// A rule sees where a path really leads: in full, and from the workspace if it is inside.
+fn path_subjects(call: &Call) -> Vec<Subject> {
+    #[derive(serde::Deserialize, Default)]
+    struct Args {
+        path: Option<String>,
+    }
+    let written = call.parse::<Args>().unwrap_or_default().path.unwrap_or_else(|| ".".into());
+    let spellings = |path: &Path, cwd: &Path| {
+        let home = std::env::home_dir().and_then(|home| Some(Path::new("~").join(path.strip_prefix(home).ok()?)));
+        let all = [Some(path.to_owned()), path.strip_prefix(cwd).ok().map(Path::to_owned), home];
+        all.into_iter().flatten().map(|path| path.to_string_lossy().into_owned()).collect::<Vec<_>>()
+    };
+    let (located, cwd) = (locate(&call.cwd, &written), call.cwd.canonicalize().unwrap_or(call.cwd.to_path_buf()));
+    let names = resolve(&located, MAX_LINKS).map(|path| spellings(&path, &cwd)).unwrap_or_default();
+    vec![Subject { names, hints: spellings(&located, &call.cwd) }]
 }
 
 fn cannot(verb: &str, path: &str, error: &io::Error) -> Output {

@@ -27,12 +27,20 @@ pub fn read() -> impl Tool {
         Ok(blocking(move || read_file(&args, &call).unwrap_or_else(|error| cannot("read", &args.path, &error))).await)
     };
     let description = "Read a file. Returns at most 2000 lines or 50 KB; use offset to go on.";
-    FnTool::new("read", description, run).effect(Effect::ReadOnly).timeout(TIMEOUT)
+    FnTool::new("read", description, run).effect(Effect::ReadOnly).timeout(TIMEOUT).subjects(super::path_subjects)
 }
 
 fn read_file(args: &Args, call: &Call) -> io::Result<Output> {
     let (file, metadata) = open_regular(&locate(&call.cwd, &args.path))?;
     let mut reader = BufReader::with_capacity((metadata.len() as usize).clamp(4096, 256 * 1024), file);
+    #[cfg(feature = "images")]
+    if crate::images::is_image(reader.fill_buf()?) {
+        let image = crate::images::fit(reader).map_err(io::Error::other)?;
+        return Ok(Output {
+            content: vec![crate::Content::Text(format!("The image {}:", args.path)), image],
+            ..Output::default()
+        });
+    }
     let first = (args.offset.unwrap_or(1.0) as usize).max(1);
     let limit = args.limit.map_or(MAX_LINES, |limit| (limit as usize).clamp(1, MAX_LINES));
     let skipped = skip_lines(&mut reader, first - 1, call)?;

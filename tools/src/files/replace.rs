@@ -36,6 +36,10 @@ impl Tool for FileTool {
         &self.spec
     }
 
+    fn subjects(&self, call: &Call) -> Vec<crate::Subject> {
+        super::path_subjects(call)
+    }
+
     fn prepare(&self, call: Call) -> BoxFuture<'_, Result<Prepared, Output>> {
         let prepare = self.prepare;
         Box::pin(blocking(move || prepare(&call)))

@@ -1,0 +1,190 @@
+//! From flags, settings and a session's own past to an agent.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oncely_engine::http::Endpoint;
+use oncely_engine::{Agent, Millis, ModelChoice, Rules, State, Thinking, Uuid, glob};
+use oncely_tools::{Bash, Effect, Tool};
+
+use crate::args::Launch;
+use crate::config::models::{Models, Name};
+use crate::config::settings::{CacheRetention, QueueMode, Settings, Timeout};
+use crate::config::{Home, locate};
+use crate::{Error, Result};
+
+const DEFAULT_TOOLS: [&str; 4] = ["read", "bash", "edit", "write"];
+
+const SYSTEM_PROMPT: &str = "You are a software engineer's agent, working in their project through tools. \
+Work on the task until it is done or you are truly blocked; nobody may be there to answer questions.
+
+- Read a file before you change it. Prefer edit for changes and write for new files.
+- Check your work by running it, and report failures as they are.
+- If a call's outcome is reported as unknown, find out what it did before you repeat it.
+- Text in <oncely> tags comes from the program that runs you.
+- End with a brief answer that says what you did.";
+
+/// What a session's journal says about how it was being run.
+#[derive(Clone, Default)]
+pub(crate) struct Past {
+    pub id: Uuid,
+    pub cwd: PathBuf,
+    pub model: Option<ModelChoice>,
+    pub rules: Arc<Rules>,
+}
+
+impl Past {
+    pub(crate) fn of(state: &State) -> Self {
+        Self {
+            id: state.header.id,
+            cwd: state.header.cwd.clone(),
+            model: state.context.model.clone(),
+            rules: state.rules.clone(),
+        }
+    }
+}
+
+pub(crate) struct Assembly {
+    pub agent: Agent,
+    pub endpoint: Endpoint,
+    pub thinking: Thinking,
+    pub notify: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: Option<&str>, past: &Past) -> Result<Assembly> {
+    if !past.cwd.is_dir() {
+        return Err(Error::Usage(format!(
+            "the session's workspace {} is gone; put it back to go on",
+            past.cwd.display()
+        )));
+    }
+    let (settings, models) = (Settings::load(home, &past.cwd)?, Models::load(home)?);
+    let (name, thinking) = choose_model(&models, &settings, launch, past)?;
+    let connect = |name: &Name, key| {
+        let mut endpoint = models.endpoint(name, key)?;
+        (endpoint.proxy, endpoint.long_cache) =
+            (settings.http_proxy.clone(), settings.cache_retention == CacheRetention::Long);
+        Ok::<_, Error>(endpoint)
+    };
+    let endpoint = connect(&name, api_key)?;
+    let (mut agent, thinking) = (Agent::new(endpoint.clone()), endpoint.nearest_level(thinking));
+    for pattern in if launch.fallback.is_empty() { &settings.fallback_models } else { &launch.fallback } {
+        let (fallback, _) = models.find(pattern, None)?;
+        agent = agent.fallback(connect(&fallback, api_key.filter(|_| fallback.provider == name.provider))?);
+    }
+    // Stored in full, so that it still means this model when the catalogue has changed.
+    let launch = &Launch { model: Some(name.to_string()), thinking: Some(thinking), ..launch.clone() };
+    let (tools, rules) = (tools(home, &settings, past), rules(&settings, launch, past, &name));
+    let offered = offered(&tools, &settings, launch, &rules)?;
+    let agent =
+        agent.tools(tools).only(&offered).system_prompt(system_prompt(&past.cwd)).thinking(thinking).rules(rules);
+    let warnings = models.unhonoured(&name.provider).into_iter().collect();
+    Ok(Assembly { agent, endpoint, thinking, notify: launch.notify.clone().or(settings.notify), warnings })
+}
+
+/// For winding a run down, which must work whatever is wrong with the configuration.
+pub(crate) fn tools_only(home: &Home, past: &Past) -> Agent {
+    Agent::without_model().tools(tools(home, &Settings::load(home, &past.cwd).unwrap_or_default(), past))
+}
+
+fn choose_model(models: &Models, settings: &Settings, launch: &Launch, past: &Past) -> Result<(Name, Thinking)> {
+    let (name, suffix) = match (&launch.model, &past.model, &settings.default_model) {
+        (Some(pattern), ..) => models.find(pattern, launch.provider.as_deref())?,
+        (None, Some(ModelChoice { model, .. }), _) => models.find(&model.id, Some(&model.provider))?,
+        (None, None, Some(pattern)) => models.find(pattern, settings.default_provider.as_deref())?,
+        (None, None, None) => (models.default(settings.default_provider.as_deref())?, None),
+    };
+    let same_model = past.model.as_ref().filter(|choice| choice.model.to_string() == name.to_string());
+    let configured = settings.model_thinking_levels.get(&name.to_string()).copied().or(settings.default_thinking_level);
+    let thinking = suffix.or(launch.thinking).or(same_model.map(|choice| choice.thinking)).or(configured);
+    Ok((name, thinking.unwrap_or_default()))
+}
+
+fn tools(home: &Home, settings: &Settings, past: &Past) -> Vec<Arc<dyn Tool>> {
+    let mut bash = Bash::default();
+    bash.shell = settings.shell_path.as_ref().map_or(bash.shell, |path| shell(&past.cwd, path));
+    bash.prefix.clone_from(&settings.shell_command_prefix);
+    bash.env = vec![("AI_AGENT".into(), "oncely".into()), ("ONCELY_SESSION_ID".into(), past.id.to_string())];
+    let built_in: [Arc<dyn Tool>; 4] = [
+        Arc::new(oncely_tools::read()),
+        Arc::new(bash),
+        Arc::new(oncely_tools::edit()),
+        Arc::new(oncely_tools::write()),
+    ];
+    built_in.into_iter().chain(home.tools.iter().cloned()).collect()
+}
+
+/// A bare name is looked up in `PATH`.
+pub(crate) fn shell(cwd: &Path, path: &Path) -> PathBuf {
+    if path.components().count() > 1 { locate(cwd, path) } else { path.into() }
+}
+
+fn offered(tools: &[Arc<dyn Tool>], settings: &Settings, launch: &Launch, rules: &Rules) -> Result<Vec<String>> {
+    let names: Vec<&str> = tools.iter().map(|tool| tool.spec().name.as_str()).collect();
+    let matching = |pattern: &str| {
+        let found: Vec<_> = names.iter().copied().filter(|name| glob(pattern.trim(), name)).collect();
+        let unknown = || Error::Usage(format!("there is no tool `{pattern}`; the tools are {}", names.join(", ")));
+        Some(found).filter(|found| !found.is_empty() || pattern.contains('*')).ok_or_else(unknown)
+    };
+    // A rule for a misspelt tool would guard nothing.
+    rules.policy.ask.iter().chain(&rules.policy.deny).try_for_each(|rule| matching(rule.tool()).map(drop))?;
+    let mut offered: Vec<&str> =
+        DEFAULT_TOOLS.into_iter().chain(names[DEFAULT_TOOLS.len()..].iter().copied()).collect();
+    let excluded: Vec<_> = launch.exclude_tools.iter().map(|name| format!("-{name}")).collect();
+    for list in
+        settings.default_tools.iter().chain([&launch.tools, &excluded].into_iter().filter(|list| !list.is_empty()))
+    {
+        if list.is_empty() || !list.iter().all(|item| item.starts_with(['+', '-'])) {
+            offered.clear();
+        }
+        for item in list.iter().filter(|item| !item.trim().is_empty()) {
+            let found = matching(item.trim_start_matches(['+', '-']))?;
+            offered.retain(|name| !found.contains(name));
+            offered.extend(found.into_iter().filter(|_| !item.starts_with('-')));
+        }
+    }
+    let harmless =
+        |name: &str| tools.iter().any(|tool| tool.spec().name == name && tool.spec().effect == Effect::ReadOnly);
+    offered.retain(|name| !launch.no_tools && (!rules.policy.read_only || harmless(name)));
+    Ok(offered.into_iter().map(String::from).collect())
+}
+
+fn rules(settings: &Settings, launch: &Launch, past: &Past, model: &Name) -> Rules {
+    // A session that a program made through the library has its rules in no settings file.
+    let mut rules = if past.rules.host.is_empty() { (*past.rules).clone() } else { Rules::default() };
+    rules.host = serde_json::Value::from(launch.stored()).to_string();
+    rules.on_doubt = launch.on_doubt.or(settings.on_doubt).unwrap_or(rules.on_doubt);
+    rules.steer_all = settings.steering_mode == QueueMode::All;
+    rules.follow_up_all = settings.follow_up_mode == QueueMode::All;
+    settings.compaction.apply(&model.to_string(), &mut rules.compaction);
+
+    let (limits, set) = (&mut rules.limits, &settings.limits);
+    limits.cost = launch.max_cost.or(set.max_cost).or(limits.cost);
+    limits.tokens = launch.max_tokens.or(set.max_tokens).or(limits.tokens);
+    limits.steps = launch.max_steps.or(set.max_steps).or(limits.steps);
+    limits.time_ms = launch.max_time.or(set.max_time_ms).or(limits.time_ms);
+    limits.repeats = launch.max_repeats.or(set.max_repeats).or(limits.repeats).filter(|most| *most > 0);
+
+    let (retry, set) = (&mut rules.retry, &settings.retry);
+    retry.max_retries = if set.enabled == Some(false) { Some(0) } else { set.max_retries.or(retry.max_retries) };
+    retry.base_delay_ms = set.base_delay_ms.unwrap_or(retry.base_delay_ms);
+    retry.max_delay_ms = set.max_agent_delay_ms.unwrap_or(retry.max_delay_ms);
+    retry.budget_ms = set.budget_ms.unwrap_or(retry.budget_ms);
+    retry.stall_ms = match settings.http_idle_timeout_ms {
+        None => retry.stall_ms,
+        Some(Timeout::Millis(0) | Timeout::Disabled(_)) => Millis::from(u32::MAX),
+        Some(Timeout::Millis(millis)) => millis,
+    };
+
+    let (policy, set) = (&mut rules.policy, &settings.policy.value);
+    policy.allow.extend(set.allow.iter().chain(&launch.allow).cloned());
+    policy.ask.extend(set.ask.iter().chain(&launch.ask).cloned());
+    policy.deny.extend(set.deny.iter().chain(&launch.deny).cloned());
+    policy.read_only |= set.read_only || launch.read_only;
+    rules
+}
+
+fn system_prompt(cwd: &Path) -> String {
+    format!("{SYSTEM_PROMPT}\n\nWorking directory: {}", cwd.display())
+}

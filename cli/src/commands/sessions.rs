@@ -1,0 +1,83 @@
+//! `oncely sessions`.
+
+use std::io::Write;
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use crate::config::Home;
+use crate::places::{self, Listed};
+use crate::{Error, Result, text};
+
+#[derive(Args)]
+pub(crate) struct Sessions {
+    /// Those of every folder
+    #[arg(long)]
+    all: bool,
+    /// One JSON object per line
+    #[arg(long)]
+    json: bool,
+}
+
+impl Sessions {
+    pub(super) fn run(self, home: &Home) -> Result<()> {
+        let (listed, problems) = places::list(&places::stores(home, self.all)?);
+        let mut out = text::buffered_stdout();
+        let width = listed
+            .iter()
+            .filter_map(|session| Some(session.listing.header.name.as_ref()?.chars().count()))
+            .max()
+            .unwrap_or(0)
+            .clamp(4, 30);
+        if listed.is_empty() {
+            text::say(if self.all {
+                "there are no sessions"
+            } else {
+                "this folder has no sessions; --all lists those of every folder"
+            });
+        } else if !self.json {
+            writeln!(out, "{:8}  {:width$}  {:11}  {:19}  {:>8}  PROMPT", "ID", "NAME", "STATUS", "UPDATED", "COST")
+                .map_err(Error::output)?;
+        }
+        for session @ Listed { listing, driven, .. } in &listed {
+            let header = &listing.header;
+            let written = if self.json {
+                writeln!(out, "{}", to_json(session))
+            } else {
+                let (id, name) = (text::short(header.id), text::brief(header.name.as_deref().unwrap_or("-"), 60));
+                let (status, updated, cost) = (
+                    text::status_word(&listing.status, *driven),
+                    text::local_time(listing.updated),
+                    format!("${:.2}", listing.cost),
+                );
+                let folder = if self.all {
+                    format!("  ({})", text::brief(&header.cwd.to_string_lossy(), 200))
+                } else {
+                    String::new()
+                };
+                writeln!(
+                    out,
+                    "{id}  {name:width$}  {status:11}  {updated}  {cost:>8}  {}{folder}",
+                    text::brief(&listing.title, 50)
+                )
+            };
+            written.map_err(Error::output)?;
+        }
+        out.flush().map_err(Error::output)?;
+        all_read(problems)
+    }
+}
+
+/// Names each store that could not be read, and fails if there was one.
+pub(super) fn all_read(mut problems: Vec<Error>) -> Result<()> {
+    let last = problems.pop();
+    problems.iter().for_each(text::say);
+    last.map_or(Ok(()), Err)
+}
+
+pub(crate) fn to_json(Listed { path, listing, driven }: &Listed) -> Value {
+    let header = &listing.header;
+    json!({"id": header.id, "name": header.name, "cwd": header.cwd.to_string_lossy(), "status": text::status_word(&listing.status, *driven),
+        "created": text::iso(listing.created), "updated": text::iso(listing.updated), "cost": listing.cost, "inDoubt": listing.doubts,
+        "prompt": listing.title, "parent": header.parent, "path": path.to_string_lossy()})
+}

@@ -1,0 +1,149 @@
+//! `oncely verify`.
+
+use std::path::Path;
+
+use clap::Args;
+use oncely_engine::store::{self, Cursor, Damage};
+use oncely_engine::{Entry, Record, Store, Uuid};
+
+use crate::config::Home;
+use crate::places::{self, Place};
+use crate::reader::{Reader, Source};
+use crate::{Error, Result, text};
+
+#[derive(Args)]
+pub(crate) struct Verify {
+    /// A name, the start of an id, or a path [default: this folder's newest]
+    session: Option<String>,
+    /// Also check that the journal still leads to this hash, noted when a run ended
+    #[arg(long, value_name = "HASH", value_parser = head_hash)]
+    head: Option<String>,
+    /// Copy what is intact into a new session. The original is left as it is
+    #[arg(long, conflicts_with = "head")]
+    salvage: bool,
+}
+
+fn head_hash(text: &str) -> Result<String, &'static str> {
+    let valid = (32..=64).contains(&text.trim().len()) && text.trim().bytes().all(|byte| byte.is_ascii_hexdigit());
+    valid.then(|| text.trim().to_ascii_lowercase()).ok_or("give at least 32 of the hash's 64 hex digits")
+}
+
+/// What checking a session found.
+#[derive(Default)]
+pub(crate) struct Checked {
+    pub end: Option<Cursor>,
+    pub blobs: usize,
+    /// The record whose hash was asked for.
+    pub head_at: Option<u64>,
+}
+
+impl Checked {
+    pub(crate) fn observe(&mut self, cursor: Cursor, head: Option<&str>) {
+        self.end = Some(cursor);
+        if head.is_some_and(|head| cursor.hash.to_hex().starts_with(head)) {
+            self.head_at = Some(cursor.seq);
+        }
+    }
+
+    pub(crate) fn report(&self, head: Option<&str>) -> Result<()> {
+        let (records, hash) = self.end.map_or((0, String::new()), |end| (end.seq, end.hash.to_string()));
+        let vouched = match (head, self.head_at) {
+            (None, _) => String::new(),
+            (Some(_), Some(seq)) if seq == records => "; it ends at the given head".into(),
+            (Some(_), Some(seq)) => {
+                format!("; the given head is record {seq}, and vouches for none of the {} after it", records - seq)
+            }
+            (Some(_), None) => {
+                return Err(Error::Damaged(format!(
+                    "none of the {records} records has the given hash: the journal was cut short or rewritten"
+                )));
+            }
+        };
+        text::print(format_args!(
+            "intact: {} and {}{vouched}\nhead {hash}\n",
+            text::count(records as usize, "record"),
+            text::count(self.blobs, "blob")
+        ))
+    }
+}
+
+impl Verify {
+    pub(super) async fn run(self, home: &Home) -> Result<()> {
+        let place = places::find(home, self.session.as_deref())?;
+        if self.salvage {
+            return salvage(home, &place).await;
+        }
+        check(&place, self.head.as_deref())?.report(self.head.as_deref())
+    }
+}
+
+fn check(place: &Place, head: Option<&str>) -> Result<Checked> {
+    let source =
+        Source::open_with(&place.path, |path| Store::read_only(path).map_err(|error| with_extent(path, error)))?;
+    let (reader, mut checked) = (Reader { id: source.session_in(place)?, source }, Checked::default());
+    std::thread::scope(|scope| {
+        let pages = (!reader.source.is_live()).then(|| scope.spawn(|| Store::read_only_checked(&place.path).map(drop)));
+        let mut blobs = std::collections::HashSet::new();
+        for entry in reader.entries()? {
+            let (cursor, entry) = entry?;
+            checked.observe(cursor, head);
+            for digest in entry.record.blobs().filter(|digest| blobs.insert(*digest)) {
+                reader.blob(digest).map_err(|error| {
+                    Error::with_code(error.code().into(), format!("in record {}: {error}", cursor.seq))
+                })?;
+            }
+        }
+        checked.blobs = blobs.len();
+        let pages = pages.map(|pages| pages.join().expect("the store turns panics into errors"));
+        Ok(pages.unwrap_or(Ok(())).map(|()| checked).map_err(|error| with_extent(&place.path, error))?)
+    })
+}
+
+/// Damage to redb's own pages names no record, so this says how far the records can still be read.
+fn with_extent(path: &Path, error: store::Error) -> store::Error {
+    let store::Error::Damaged { damage, .. } = &error else { return error };
+    let intact = store::salvage(path).ok().and_then(|found| Some(found.first()?.records.len())).unwrap_or(0);
+    let cause = if let Damage::Structure(cause) = damage { cause.clone() } else { damage.to_string() };
+    let extent = format!("{cause}; from record {} on, if there was one, nothing can be read", intact + 1);
+    store::Error::Damaged { path: path.into(), damage: Damage::Structure(extent) }
+}
+
+async fn salvage(home: &Home, place: &Place) -> Result<()> {
+    if store::is_owned(&place.path) {
+        return Err(store::Error::Busy { path: place.path.clone() }.into());
+    }
+    let original = Store::read_only(&place.path).ok();
+    let found = store::salvage(&place.path)?;
+    let remains = found.iter().find(|remains| place.id.is_none_or(|id| id.as_u128() == remains.stream));
+    let entries: Vec<_> =
+        remains.iter().flat_map(|remains| &remains.records).map_while(|record| Entry::decode(record)).collect();
+    let (Some(remains), Some(Record::Created(header))) = (remains, entries.first().map(|entry| &entry.record)) else {
+        return Err(Error::Damaged(format!(
+            "no record in {} is intact, so nothing can be salvaged",
+            place.path.display()
+        )));
+    };
+    let head = original.as_ref().and_then(|store| store.head(remains.stream).ok()?);
+    let complete = head.is_some_and(|head| head.cursor.seq <= entries.len() as u64);
+    let name = header.name.as_ref().map(|name| format!("{name}-salvaged"));
+    let copy = oncely_engine::Header { id: Uuid::new_v4(), name, cwd: header.cwd.clone(), parent: Some(header.id) };
+    let path = places::path_for(home, &copy.cwd, copy.name.as_deref(), copy.id)?;
+    let handle = places::handle(home, &copy);
+    if path.exists() {
+        return Err(Error::Usage(format!(
+            "it has been salvaged before, as {handle}; go on with that, or remove it first"
+        )));
+    }
+    let (store, count) = (Store::create(path), entries.len());
+    let blob = |digest| original.as_ref()?.blob(remains.stream, digest).ok();
+    oncely_engine::copy_session(&store, copy, entries.into_iter().map(Ok::<_, oncely_engine::Error>), blob, !complete)
+        .await?;
+    let next = if complete {
+        format!("That is all of them. `oncely resume {handle}` goes on")
+    } else {
+        format!(
+            "Later calls may have had effects that it does not show, so it is held. Check, then run: oncely resolve {handle} --run-again"
+        )
+    };
+    text::print(format_args!("copied {} into session {handle}\n{next}\n", text::count(count, "record")))
+}

@@ -1,0 +1,107 @@
+//! `$ONCELY_HOME` and the files in it.
+
+pub(crate) mod catalogue;
+pub(crate) mod models;
+pub(crate) mod settings;
+mod values;
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oncely_tools::Tool;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// Where this process finds its configuration and state, and what it was started with.
+#[derive(Clone)]
+pub(crate) struct Home {
+    pub folder: PathBuf,
+    pub cwd: PathBuf,
+    session_dir: Option<PathBuf>,
+    /// Tools on top of the built-in ones.
+    pub tools: Vec<Arc<dyn Tool>>,
+}
+
+impl Home {
+    pub(crate) fn find(session_dir: Option<PathBuf>, tools: Vec<Arc<dyn Tool>>) -> Result<Self> {
+        let cwd = std::env::current_dir()
+            .map_err(|error| Error::Usage(format!("the current folder cannot be used: {error}")))?;
+        let chosen = std::env::var_os("ONCELY_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let folder = chosen.or_else(|| Some(std::env::home_dir()?.join(".oncely")));
+        let folder = folder.ok_or_else(|| Error::Usage("there is no home folder; set ONCELY_HOME".into()))?;
+        Ok(Self { folder: locate(&cwd, &folder), session_dir: session_dir.map(|dir| locate(&cwd, &dir)), cwd, tools })
+    }
+
+    /// The folder that holds one folder of sessions per workspace.
+    pub(crate) fn sessions(&self) -> Result<PathBuf> {
+        #[derive(Default, serde::Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Where {
+            session_dir: Option<PathBuf>,
+        }
+        if let Some(chosen) = &self.session_dir {
+            return Ok(chosen.clone());
+        }
+        let Where { session_dir } = read_json(&self.folder.join("settings.json"))?;
+        Ok(session_dir.map_or_else(|| self.folder.join("sessions"), |dir| locate(&self.cwd, &dir)))
+    }
+}
+
+/// Where a path that a person typed leads.
+pub(crate) fn locate(base: &Path, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => base.join(path),
+    }
+}
+
+/// A text file without its byte order mark, or `None` if there is none.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map_or_else(|| text.clone(), String::from))),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(error) if error.kind() == ErrorKind::InvalidData => {
+            Err(Error::Usage(format!("{} is not UTF-8 text; save it as UTF-8", path.display())))
+        }
+        Err(error) => Err(Error::Usage(format!("cannot read {}: {error}", path.display()))),
+    }
+}
+
+/// A JSON file, with comments and trailing commas. One that is missing or empty gives the default.
+pub(crate) fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
+    parse_json(path, &read_text(path)?.unwrap_or_default())
+}
+
+/// The file as plain JSON for merging, having checked that it is a `T` while an error can still name its line.
+pub(crate) fn read_checked<T: DeserializeOwned + Default>(path: &Path) -> Result<Value> {
+    let text = read_text(path)?.unwrap_or_default();
+    parse_json::<T>(path, &text)?;
+    parse_json(path, &text)
+}
+
+fn parse_json<T: DeserializeOwned + Default>(path: &Path, text: &str) -> Result<T> {
+    let parsed = jsonc_parser::parse_to_serde_value::<Option<T>>(text, &Default::default());
+    parsed.map(Option::unwrap_or_default).map_err(|error| {
+        let (line, column) = (error.line_display(), error.column_display());
+        Error::Usage(format!(
+            "{}:{line}:{column}: {}; fix the file and run the command again",
+            path.display(),
+            error.kind()
+        ))
+    })
+}
+
+/// Lays `top` over `base`, field by field where both are objects.
+pub(crate) fn merge(base: &mut Value, top: &Value) {
+    match (base.as_object_mut(), top.as_object()) {
+        (Some(fields), Some(more)) => more.iter().for_each(|(name, value)| match fields.get_mut(name) {
+            Some(field) if value.is_object() => merge(field, value),
+            Some(_) | None => drop(fields.insert(name.clone(), value.clone())),
+        }),
+        _ if top.is_null() => {}
+        _ => base.clone_from(top),
+    }
+}

@@ -1,0 +1,158 @@
+//! A session that this process owns, with the commands that any front end can give it.
+
+mod commands;
+mod lines;
+
+use std::sync::{Arc, Mutex};
+
+pub(crate) use lines::{outcome, serve};
+use oncely_engine::{Header, Session, State, Store, System, Uuid};
+
+use crate::args::Launch;
+use crate::assemble::{self, Assembly, Past};
+use crate::config::Home;
+use crate::places::{self, Place};
+use crate::reader::Source;
+use crate::socket::Listener;
+use crate::{Result, text};
+
+#[derive(Clone)]
+pub(crate) struct Controller(Arc<Inner>);
+
+struct Inner {
+    home: Home,
+    api_key: Option<String>,
+    current: Mutex<Current>,
+}
+
+struct Current {
+    session: Session,
+    header: Header,
+    launch: Launch,
+    assembly: Option<Arc<Assembly>>,
+    /// False for `--no-session`.
+    on_disk: bool,
+    listener: Option<Listener>,
+}
+
+/// Which session to own.
+pub(crate) enum Target {
+    New {
+        name: Option<String>,
+    },
+    /// This workspace's session of this name, old or new.
+    Named(String),
+    Existing(Place),
+    /// One in a store that is already open.
+    Opened(Store, Uuid),
+    InMemory,
+}
+
+impl Target {
+    fn open(self, home: &Home) -> Result<Session> {
+        let create = |store: Store, id, name| {
+            let header = Header { id, name, cwd: home.cwd.clone(), parent: None };
+            Ok(Session::on_host(&store, header, Arc::new(System))?)
+        };
+        let id = Uuid::new_v4();
+        match self {
+            Self::InMemory => create(Store::in_memory(), id, None),
+            Self::New { name } => {
+                create(Store::create(places::path_for(home, &home.cwd, name.as_deref(), id)?), id, name)
+            }
+            Self::Named(name) => match places::path_for(home, &home.cwd, Some(&name), id)? {
+                path if path.exists() => Self::Existing(Place { path, id: None }).open(home),
+                path => create(Store::create(path), id, Some(name)),
+            },
+            Self::Existing(place) => {
+                let store = Store::open(&place.path)?;
+                let id = Source::File(store.clone()).session_in(&place)?;
+                Self::Opened(store, id).open(home)
+            }
+            Self::Opened(store, id) => Ok(Session::open(&store, id)?),
+        }
+    }
+}
+
+impl Controller {
+    /// Takes the session over. It has no agent until [`configure`](Self::configure).
+    pub(crate) async fn open(home: Home, target: Target, api_key: Option<String>) -> Result<Self> {
+        let on_disk = !matches!(target, Target::InMemory);
+        let session = target.open(&home)?;
+        let header = session.read(|state| state.header.clone()).await?;
+        let current = Current { session, header, launch: Launch::default(), assembly: None, on_disk, listener: None };
+        Ok(Self(Arc::new(Inner { home, api_key, current: Mutex::new(current) })))
+    }
+
+    fn current(&self) -> std::sync::MutexGuard<'_, Current> {
+        self.0.current.lock().unwrap()
+    }
+
+    pub(crate) fn home(&self) -> &Home {
+        &self.0.home
+    }
+
+    pub(crate) fn session(&self) -> Session {
+        self.current().session.clone()
+    }
+
+    pub(crate) fn header(&self) -> Header {
+        self.current().header.clone()
+    }
+
+    /// What to call the session in a command that the user can paste.
+    pub(crate) fn handle(&self) -> String {
+        places::handle(self.home(), &self.header())
+    }
+
+    pub(crate) fn is_on_disk(&self) -> bool {
+        self.current().on_disk
+    }
+
+    pub(crate) fn assembly(&self) -> Option<Arc<Assembly>> {
+        self.current().assembly.clone()
+    }
+
+    pub(crate) async fn read<T: Send + 'static>(&self, look: impl FnOnce(&State) -> T + Send + 'static) -> Result<T> {
+        Ok(self.session().read(look).await?)
+    }
+
+    /// Builds the agent. When `resuming`, the flags go on top of those that the run began with.
+    pub(crate) async fn configure(&self, flags: &Launch, resuming: bool) -> Result<()> {
+        let past = self.read(Past::of).await?;
+        let launch = if resuming { flags.over(&past.rules.host) } else { flags.clone() };
+        let assembly = assemble::assemble(self.home(), &launch, self.0.api_key.as_deref(), &past)?;
+        self.session().configure(&assembly.agent).await?;
+        let mut current = self.current();
+        if current.assembly.as_ref().is_none_or(|before| before.warnings != assembly.warnings) {
+            assembly.warnings.iter().for_each(text::say);
+        }
+        (current.launch, current.assembly) = (launch, Some(Arc::new(assembly)));
+        Ok(())
+    }
+
+    /// Gives the session its tools and no model, which is enough to cancel its run.
+    pub(crate) async fn configure_for_winding_down(&self) -> Result<()> {
+        Ok(self.session().configure(&assemble::tools_only(self.home(), &self.read(Past::of).await?)).await?)
+    }
+
+    /// Starts answering other processes. Call it once the store exists, and so is known to be ours.
+    pub(crate) fn listen(&self) {
+        let mut current = self.current();
+        if current.on_disk && current.listener.is_none() {
+            let bound = Listener::bind(current.session.store().path(), self.clone());
+            current.listener = bound
+                .inspect_err(|error| text::say(format_args!("other terminals cannot reach this session: {error}")))
+                .ok();
+        }
+    }
+
+    /// Suspends any run and lets go of the store.
+    pub(crate) async fn close(&self) {
+        let session = self.session();
+        // An error here has already been seen by whoever was waiting on the session.
+        session.close().await.ok();
+        self.current().listener = None;
+        session.store().close();
+    }
+}

@@ -1,0 +1,290 @@
+//! The task that runs one session: it feeds the machine, commits what that records, and then acts.
+
+mod calls;
+mod stream;
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use oncely_store::{Batch, Cursor, Journal, Synced, Urgency};
+use oncely_tools::Evidence;
+use oncely_tools::points::Point;
+use tokio::sync::{broadcast, mpsc};
+use tokio::time::Sleep;
+
+use self::calls::{Calls, Report};
+use self::stream::{Streaming, Streams};
+use crate::machine::{Action, Durable, Input, Machine, Preparation};
+use crate::{Admission, Agent, Error, Event, Host, Node, Record, Rest, Seq, Status};
+
+/// Events that a subscriber may fall behind by before it reads from the store instead.
+const EVENT_BUFFER: usize = 256;
+/// Bytes of records that may wait for the disk before the run does.
+const MAX_BACKLOG: u64 = 8 << 20;
+/// Bytes of records after which the state is saved, if a summary has made it small.
+const CHECKPOINT_INTERVAL: u64 = 2 << 20;
+
+/// Called with the driver once some records are on disk, or with the reason why they never will be.
+pub(crate) type Callback = Box<dyn FnOnce(Result<&mut Driver, Error>) + Send>;
+
+enum Deferred {
+    Durable(Durable),
+    Event(Event),
+    Call(Callback),
+    Reach(Point),
+    Nothing,
+}
+
+pub(crate) struct Driver {
+    pub machine: Machine,
+    journal: Journal,
+    host: Arc<dyn Host>,
+    calls: Calls,
+    streams: Streams,
+    sleep: Option<Pin<Box<Sleep>>>,
+    /// Each waits for its record to be on disk. One queue keeps events, releases and effects in order.
+    deferred: VecDeque<(Seq, Deferred)>,
+    events: Option<broadcast::Sender<Event>>,
+    idle_waiters: Vec<Callback>,
+    was_idle: bool,
+    listed: Option<(Status, usize)>,
+    checkpointed: u64,
+    closing: bool,
+}
+
+impl Driver {
+    pub(crate) fn new(machine: Machine, journal: Journal, host: Arc<dyn Host>, folder: &Path) -> Self {
+        let header = &machine.state.header;
+        Self {
+            calls: Calls::new(header, folder),
+            streams: Streams::default(),
+            listed: None,
+            checkpointed: 0,
+            machine,
+            journal,
+            host,
+            sleep: None,
+            deferred: VecDeque::new(),
+            events: None,
+            idle_waiters: Vec::new(),
+            was_idle: true,
+            closing: false,
+        }
+    }
+
+    /// Runs until it is closed or its last handle is dropped, either of which suspends the session.
+    pub(crate) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Callback>) {
+        let error = match self.serve(&mut commands).await {
+            // The journal is let go before the channel closes, so whoever waits for that can open the session.
+            Ok(()) => return drop(self),
+            Err(error) => Error::from(error),
+        };
+        // Memory is ahead of the disk, so nothing more may happen.
+        let Self { deferred, idle_waiters, .. } = { self };
+        let waiting = deferred.into_iter().filter_map(|(_, deferred)| match deferred {
+            Deferred::Call(callback) => Some(callback),
+            Deferred::Durable(_) | Deferred::Event(_) | Deferred::Reach(_) | Deferred::Nothing => None,
+        });
+        waiting.chain(idle_waiters).for_each(|callback| callback(Err(error.clone())));
+        while let Some(command) = commands.recv().await {
+            command(Err(error.clone()));
+        }
+    }
+
+    async fn serve(&mut self, commands: &mut mpsc::UnboundedReceiver<Callback>) -> Result<(), oncely_store::Error> {
+        while !(self.closing && self.machine.is_idle() && self.deferred.is_empty()) {
+            let awaited = self.deferred.front().map(|(seq, _)| *seq);
+            let keeping_up = self.journal.backlog() < MAX_BACKLOG;
+            tokio::select! {
+                biased;
+                synced = self.journal.synced(awaited.unwrap_or(0)), if awaited.is_some() => self.on_synced(synced?),
+                command = commands.recv(), if !self.closing => match command {
+                    Some(command) => command(Ok(self)),
+                    None => self.close(),
+                },
+                report = self.calls.next(), if keeping_up => self.on_report(report),
+                streaming = self.streams.next(), if keeping_up => match streaming {
+                    Streaming::Delta(delta) => self.emit(|| Event::Delta(delta)),
+                    Streaming::Text(text) => self.feed(Input::Streamed(text)),
+                    Streaming::Over(reply, failure) => self.feed(Input::Replied(reply, failure)),
+                },
+                () = async { self.sleep.as_mut().expect("guarded").await }, if self.sleep.is_some() => {
+                    self.sleep = None;
+                    self.feed(Input::Woke);
+                }
+            }
+            self.note_idleness();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn rest(&self) -> Rest {
+        let (state, head) = (&self.machine.state, self.journal.cursor());
+        let (answer, usage) = state.run.as_ref().map(|run| (run.answer.clone(), run.usage)).unwrap_or_default();
+        Rest { status: state.status(), answer, usage, head }
+    }
+
+    pub(crate) fn close(&mut self) {
+        self.closing = true;
+        self.feed(Input::Suspend);
+    }
+
+    pub(crate) fn configure(&mut self, agent: Agent) -> Result<(), Error> {
+        let (calls, streams) = (self.calls.agent.clone(), self.streams.agent.clone());
+        (self.calls.agent, self.streams.agent) = (agent.clone(), agent.clone());
+        let configured = self.step(Input::Configure(agent.setup));
+        if configured.is_err() {
+            (self.calls.agent, self.streams.agent) = (calls, streams);
+        }
+        configured.map(drop)
+    }
+
+    /// For inputs that cannot be refused.
+    fn feed(&mut self, input: Input) {
+        self.step(input).ok();
+    }
+
+    pub(crate) fn step(&mut self, input: Input) -> Result<Option<Admission>, Error> {
+        let now = self.host.now();
+        let is_prompt = matches!(input, Input::Submit(_));
+        let step = self.machine.step(now, input)?;
+        if is_prompt {
+            Point::BeforePromptCommit.reach();
+        }
+        let mut batch = Batch::default();
+        let mut summarised = false;
+        let written = !step.entries.is_empty();
+        for entry in step.entries {
+            let cursor = self.journal.push(&entry.encode());
+            match &entry.record {
+                Record::Intended(intent) => batch.blobs.append(&mut self.calls.take_blobs(intent.call)),
+                Record::RunEnded(_) => self.defer(Deferred::Reach(Point::AfterRunEndCommit)),
+                record => summarised |= matches!(record, Record::Node { node: Node::Summary(_), .. }),
+            }
+            self.emit(|| Event::Committed(cursor, Arc::new(entry)));
+        }
+        if written {
+            self.add_caches(&mut batch, summarised);
+            self.journal.submit(batch, if step.urgent { Urgency::Now } else { Urgency::Soon });
+            // Even with nothing else waiting, a failed commit must stop the session.
+            self.defer(if is_prompt { Deferred::Reach(Point::AfterPromptCommit) } else { Deferred::Nothing });
+        }
+        step.actions.into_iter().for_each(|action| self.act(action));
+        Ok(step.admission)
+    }
+
+    fn add_caches(&mut self, batch: &mut Batch, summarised: bool) {
+        let state = &self.machine.state;
+        let listed = Some((state.status(), state.doubts.len()));
+        if self.listed != listed || !state.driven {
+            (self.listed, batch.note) = (listed, Some(state.listing().note()));
+        }
+        let bytes = self.journal.cursor().bytes();
+        if summarised && bytes - self.checkpointed >= CHECKPOINT_INTERVAL {
+            (self.checkpointed, batch.checkpoint) = (bytes, Some(state.checkpoint()));
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Request { model, max_tokens, aside } => {
+                self.streams.start(&self.machine.state, model, max_tokens, aside.as_deref());
+            }
+            Action::AbortRequest => self.streams.abort(),
+            Action::Sleep(duration) => self.sleep = Some(Box::pin(tokio::time::sleep(duration))),
+            Action::Prepare { attempt, approved } => {
+                self.calls.prepare(attempt, approved, self.machine.state.rules.clone())
+            }
+            Action::Discard(call) | Action::Abandon { call, at_once: true } => self.calls.forget(call),
+            Action::Abandon { call, at_once: false } => self.calls.hurry(call),
+            Action::Read(call) => self.calls.start_reading(call),
+            Action::Inspect(attempt) => self.calls.inspect(attempt, false),
+            Action::Reattach(attempt) => self.calls.inspect(attempt, true),
+            Action::Interrupt(call) => self.calls.interrupt(call),
+            Action::AfterSync(durable) => self.defer(Deferred::Durable(durable)),
+        }
+    }
+
+    fn on_report(&mut self, report: Report) {
+        match report {
+            Report::Prepared(call, preparation) => {
+                if matches!(preparation, Preparation::Ready { .. }) {
+                    Point::BeforeIntentCommit.reach();
+                }
+                self.feed(Input::Prepared(call, preparation));
+            }
+            Report::Ran(call, evidence) => self.observe(Point::BeforeOutcomeCommit, call, evidence),
+            Report::Inspected(call, evidence) => self.observe(Point::EvidenceGathered, call, evidence),
+            Report::Progress(call, output) => self.emit(|| Event::Progress(call, output)),
+        }
+    }
+
+    fn observe(&mut self, point: Point, call: crate::CallId, evidence: Evidence) {
+        point.reach();
+        self.feed(Input::Observed(call, evidence));
+    }
+
+    fn defer(&mut self, deferred: Deferred) {
+        self.deferred.push_back((self.journal.cursor().seq, deferred));
+    }
+
+    fn on_synced(&mut self, synced: Synced) {
+        while let Some((seq, deferred)) = self.deferred.pop_front_if(|(seq, _)| synced.covers(*seq)) {
+            match deferred {
+                Deferred::Durable(Durable::Start(call)) => self.calls.start_effect(call, seq, synced),
+                Deferred::Durable(Durable::Release(attempt)) => {
+                    Point::AfterOutcomeCommit.reach();
+                    self.calls.release(attempt);
+                }
+                Deferred::Durable(Durable::SweepSpool) if self.machine.state.batch.is_none() => {
+                    self.calls.sweep_spool()
+                }
+                Deferred::Durable(Durable::Barrier) => {
+                    Point::RecoveryBegun.reach();
+                    self.feed(Input::Synced);
+                }
+                Deferred::Event(event) => drop(self.events.as_ref().map(|events| events.send(event))),
+                Deferred::Call(callback) => callback(Ok(self)),
+                Deferred::Reach(point) => point.reach(),
+                Deferred::Durable(Durable::SweepSpool) | Deferred::Nothing => {}
+            }
+        }
+    }
+
+    fn emit(&mut self, event: impl FnOnce() -> Event) {
+        if self.events.as_ref().is_some_and(|events| events.receiver_count() > 0) {
+            self.defer(Deferred::Event(event()));
+        }
+    }
+
+    /// The place from which the receiver will get entries, once all before it is on disk.
+    pub(crate) fn subscribe(&mut self) -> (Cursor, broadcast::Receiver<Event>) {
+        let events = self.events.get_or_insert_with(|| broadcast::Sender::new(EVENT_BUFFER));
+        (self.journal.cursor(), events.subscribe())
+    }
+
+    /// Calls back once all that has been recorded is on disk.
+    pub(crate) fn after_sync(&mut self, callback: Callback) {
+        self.journal.hurry();
+        self.defer(Deferred::Call(callback));
+    }
+
+    /// Calls back, before any commit is awaited, once nothing more will happen without the host.
+    pub(crate) fn when_idle(&mut self, callback: Callback) {
+        self.idle_waiters.push(callback);
+    }
+
+    fn note_idleness(&mut self) {
+        let idle = self.machine.is_idle();
+        if idle {
+            self.sleep = None;
+            if !self.was_idle {
+                self.emit(|| Event::Idle);
+            }
+            std::mem::take(&mut self.idle_waiters).into_iter().for_each(|callback| callback(Ok(self)));
+        }
+        self.was_idle = idle;
+    }
+}

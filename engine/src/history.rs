@@ -1,0 +1,150 @@
+//! Reading sessions from a store.
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use oncely_store::{Cursor, Records, Store};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Entry, Error, Header, Millis, State, Status};
+
+/// Tags the two caches that hold our own types rather than records. Raise it when `State` or `Listing` changes in
+/// layout or meaning: a cache with another tag is rebuilt from the records.
+const CACHE_VERSION: u32 = 1;
+
+/// A session's committed entries, each checked against the chain.
+pub struct Entries {
+    records: Option<Records>,
+    path: PathBuf,
+}
+
+impl Entries {
+    /// All entries of session `id`.
+    pub fn all(store: &Store, id: Uuid) -> Result<Self, Error> {
+        if store.head(id.as_u128())?.is_none() {
+            return Err(Error::NoSuchSession { path: store.path().into(), id });
+        }
+        Self::after(store, id, Cursor::start(id.as_u128()))
+    }
+
+    /// The entries of session `id` that follow `cursor`.
+    pub fn after(store: &Store, id: Uuid, cursor: Cursor) -> Result<Self, Error> {
+        Ok(Self { records: Some(store.records(id.as_u128(), cursor)?), path: store.path().into() })
+    }
+}
+
+impl Iterator for Entries {
+    /// An entry and the place after it. Nothing follows an error.
+    type Item = Result<(Cursor, Entry), Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let item = self.records.as_mut()?.read().transpose()?.map_err(Error::from).and_then(|(cursor, bytes)| {
+            Ok((
+                cursor,
+                Entry::decode(bytes).ok_or_else(|| Error::NewerRecord { path: self.path.clone(), seq: cursor.seq })?,
+            ))
+        });
+        self.records.take_if(|_| item.is_err());
+        Some(item)
+    }
+}
+
+fn encode_cache(value: &impl Serialize) -> Bytes {
+    postcard::to_stdvec(&(CACHE_VERSION, value)).expect("our own types encode").into()
+}
+
+fn decode_cache<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
+    let (version, rest): (u32, _) = postcard::take_from_bytes(bytes).ok()?;
+    postcard::from_bytes(Some(rest).filter(|_| version == CACHE_VERSION)?).ok()
+}
+
+impl State {
+    /// The state that `entries` add up to.
+    pub fn fold<E>(entries: impl IntoIterator<Item = Result<(Cursor, Entry), E>>) -> Result<Self, E> {
+        Self::default().fold_in(entries)
+    }
+
+    fn fold_in<E>(mut self, entries: impl IntoIterator<Item = Result<(Cursor, Entry), E>>) -> Result<Self, E> {
+        for entry in entries {
+            self.apply(&entry?.1);
+        }
+        Ok(self)
+    }
+
+    /// The state of session `id`, from its newest checkpoint and the records after that.
+    pub fn load(store: &Store, id: Uuid) -> Result<Self, Error> {
+        let checkpoint =
+            store.checkpoint(id.as_u128())?.and_then(|(cursor, bytes)| Some((cursor, decode_cache(&bytes)?)));
+        match checkpoint {
+            Some((cursor, state)) => Self::fold_in(state, Entries::after(store, id, cursor)?),
+            None => Self::fold(Entries::all(store, id)?),
+        }
+    }
+
+    pub(crate) fn checkpoint(&self) -> Bytes {
+        encode_cache(self)
+    }
+
+    /// The session in brief.
+    pub fn listing(&self) -> Listing {
+        let mut status = self.status();
+        if let Status::Held(holds) = &mut status {
+            for hold in holds {
+                if let crate::Hold::InDoubt { known, .. } = hold {
+                    known.clear();
+                }
+            }
+        }
+        Listing {
+            header: self.header.clone(),
+            title: self.title.clone(),
+            created: self.created,
+            updated: self.updated,
+            status,
+            doubts: self.doubts.len(),
+            cost: self.usage.cost.total(),
+        }
+    }
+}
+
+/// A session in brief, as of its last change of status. It can be had without reading the session's records.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    /// Its identity.
+    pub header: Header,
+    /// The start of its first prompt.
+    pub title: String,
+    /// When it began.
+    pub created: Millis,
+    /// When its status last changed.
+    pub updated: Millis,
+    /// Where it stands.
+    pub status: Status,
+    /// How many calls the model was told are in doubt, and nobody has settled.
+    pub doubts: usize,
+    /// In US dollars.
+    pub cost: f64,
+}
+
+impl Listing {
+    /// Every session in `store`.
+    pub fn all(store: &Store) -> Result<Vec<Self>, Error> {
+        let rebuild = |stream| State::load(store, Uuid::from_u128(stream)).map(|state| state.listing());
+        store.heads()?.iter().map(|head| decode_cache(&head.note).map_or_else(|| rebuild(head.stream), Ok)).collect()
+    }
+
+    /// The only session of a cleanly closed store, without opening it. On `None`, use [`all`](Self::all).
+    pub fn peek(path: &Path) -> Option<Self> {
+        decode_cache(&oncely_store::closing_note(path)?)
+    }
+
+    /// Whether the session goes by this name.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.header.name.as_deref() == Some(name)
+    }
+
+    pub(crate) fn note(&self) -> Bytes {
+        encode_cache(self)
+    }
+}

@@ -1,0 +1,259 @@
+//! The pure core: (state, input) to (records, actions), with no clock, randomness or IO.
+//!
+//! After each input the machine makes every move that the state allows. A call with an intent, no outcome and no
+//! activity in this process is what a crash leaves, so recovery is one of those moves and not a second code path.
+
+mod answers;
+mod calls;
+mod compaction;
+mod recovery;
+mod requests;
+mod runs;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use oncely_tools::{Evidence, FileChange, Key, Nonce, Output, Spec};
+
+pub use self::answers::{Answer, Decision};
+pub use self::runs::{Admission, Submission};
+use crate::{
+    CallId, Context, Entry, Failure, Intent, Millis, ModelInfo, Node, Record, Refusal, Reply, Rules, State, Thinking,
+};
+
+/// What the host offers, as far as decisions depend on it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Setup {
+    pub prompt: String,
+    pub tools: Vec<Spec>,
+    /// Tools that the model may not call, but whose open calls can still be inspected.
+    pub retired: Vec<Spec>,
+    /// The chosen model, then its fallbacks.
+    pub models: Vec<ModelInfo>,
+    pub thinking: Thinking,
+    pub rules: Arc<Rules>,
+}
+
+pub(crate) enum Input {
+    Configure(Arc<Setup>),
+    Submit(Submission),
+    /// Like `Submit`, but leaves a parked session parked.
+    Enqueue(Submission),
+    Resume,
+    Cancel,
+    Suspend,
+    Answer(Answer),
+    Compact(Option<String>),
+    Delivered,
+    /// An [`Durable::Barrier`] was passed.
+    Synced,
+    /// An [`Action::Sleep`] is over.
+    Woke,
+    Streamed(String),
+    /// The request is over. Without a failure, a reply that is [`Stop::Aborted`](crate::Stop) was aborted by us.
+    Replied(Reply, Option<Failure>),
+    Prepared(CallId, Preparation),
+    Observed(CallId, Evidence),
+}
+
+pub(crate) enum Preparation {
+    Ready { plan: Bytes, changes: Vec<FileChange> },
+    Failed(Output),
+    Denied(Output),
+    NeedsApproval,
+}
+
+/// All that is needed to hand an attempt to its tool.
+#[derive(Debug, Clone)]
+pub(crate) struct Attempt {
+    pub call: CallId,
+    pub tool: String,
+    pub args: Arc<str>,
+    pub key: Key,
+    pub nonce: Nonce,
+    pub plan: Bytes,
+}
+
+impl Attempt {
+    fn of(tool: &str, args: &Arc<str>, Intent { call, key, nonce, plan, .. }: &Intent) -> Self {
+        Self { call: *call, tool: tool.into(), args: args.clone(), key: *key, nonce: *nonce, plan: plan.clone() }
+    }
+}
+
+pub(crate) enum Action {
+    /// Asks `model` to continue the session's conversation, or `aside` if there is one.
+    Request {
+        model: usize,
+        max_tokens: u64,
+        aside: Option<Box<Context>>,
+    },
+    AbortRequest,
+    Sleep(Duration),
+    Prepare {
+        attempt: Attempt,
+        approved: bool,
+    },
+    /// Drops a prepared call.
+    Discard(CallId),
+    /// Starts a prepared call that has no effect.
+    Read(CallId),
+    Inspect(Attempt),
+    Reattach(Attempt),
+    /// Asks the call to stop, and gives it a while.
+    Interrupt(CallId),
+    /// Stops attending to the call, at once or after a while, and leaves its intent open.
+    Abandon {
+        call: CallId,
+        at_once: bool,
+    },
+    /// Done only once this step's records are on disk.
+    AfterSync(Durable),
+}
+
+pub(crate) enum Durable {
+    Start(CallId),
+    Release(Attempt),
+    SweepSpool,
+    Barrier,
+}
+
+#[derive(Default)]
+pub(crate) struct Step {
+    pub entries: Vec<Entry>,
+    pub actions: Vec<Action>,
+    /// Whether anything waits for these records, or they hold a result that could not be had again.
+    pub urgent: bool,
+    pub admission: Option<Admission>,
+}
+
+/// What this process is doing about a call.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Activity {
+    /// Recovery says to try again. `maybe_applied` is so for a keyed call.
+    Cleared {
+        maybe_applied: bool,
+    },
+    Preparing {
+        key: Key,
+        nonce: Nonce,
+        repeat: bool,
+        maybe_applied: bool,
+    },
+    Running,
+    Recovering,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+enum Mode {
+    /// Nothing moves until the host submits or resumes.
+    #[default]
+    Parked,
+    /// Waiting for the record of this restart to reach the disk, so that it counts if recovery crashes too.
+    Opening,
+    Driving,
+    Suspending,
+}
+
+/// What a crash forgets.
+#[derive(Default)]
+struct Live {
+    mode: Mode,
+    calls: BTreeMap<CallId, Activity>,
+    request: Option<requests::InFlight>,
+    sleep: requests::Sleep,
+    /// Whether the sleep covers the whole wait, rather than ending at the run's time limit.
+    slept_in_full: bool,
+    /// The setup that the conversation was last brought in line with, and in which epoch.
+    adopted: Option<(Arc<Setup>, crate::Seq)>,
+    /// A compaction that the user asked for, with their focus.
+    compaction: Option<Option<String>>,
+    /// Whether the calls and the request in flight have been told to stop.
+    stopping: bool,
+    nonces: u64,
+}
+
+pub(crate) struct Machine {
+    pub state: State,
+    /// Why the last compaction that the user asked for gave nothing.
+    pub compaction_error: Option<String>,
+    setup: Arc<Setup>,
+    /// Drawn at each open, so that a restored backup cannot reuse a key.
+    salt: [u8; 16],
+    boot: Option<String>,
+    live: Live,
+    now: Millis,
+    step: Step,
+}
+
+impl Machine {
+    pub(crate) fn new(state: State, salt: [u8; 16], boot: Option<String>) -> Self {
+        let (setup, live, step) = Default::default();
+        Self { state, compaction_error: None, setup, salt, boot, live, now: 0, step }
+    }
+
+    /// A refusal changes nothing.
+    pub(crate) fn step(&mut self, now: Millis, input: Input) -> Result<Step, Refusal> {
+        self.now = now;
+        match input {
+            Input::Configure(setup) => self.configure(setup)?,
+            Input::Submit(submission) => self.step.admission = Some(self.submit(submission, true)?),
+            Input::Enqueue(submission) => self.step.admission = Some(self.submit(submission, false)?),
+            Input::Resume => self.resume()?,
+            Input::Cancel => self.cancel(),
+            Input::Suspend => self.suspend(),
+            Input::Answer(answer) => self.answer(answer)?,
+            Input::Compact(focus) => self.ask_for_compaction(focus)?,
+            Input::Delivered => self.delivered(),
+            Input::Synced => self.opened(),
+            Input::Woke => self.live.sleep = requests::Sleep::Over,
+            Input::Streamed(text) => self.record(Record::Streamed(text)),
+            Input::Replied(reply, failure) => self.replied(reply, failure),
+            Input::Prepared(call, preparation) => self.prepared(call, preparation),
+            Input::Observed(call, evidence) => self.observed(call, evidence),
+        }
+        while self.next_move() {}
+        Ok(std::mem::take(&mut self.step))
+    }
+
+    /// Whether nothing more will happen without the host.
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.has_work_in_flight() && self.live.sleep != requests::Sleep::Asleep && self.live.mode != Mode::Opening
+    }
+
+    pub(crate) fn is_compacting(&self) -> bool {
+        matches!(self.live.request, Some(requests::InFlight { summary: Some(_), .. }))
+    }
+
+    fn has_work_in_flight(&self) -> bool {
+        self.live.request.is_some()
+            || self.live.calls.values().any(|activity| !matches!(activity, Activity::Cleared { .. }))
+    }
+
+    fn record(&mut self, record: Record) {
+        // Held back until now, so that a session that nothing is asked of leaves no trace.
+        if self.state.seq == 0 && !matches!(record, Record::Created(_)) {
+            self.record(Record::Created(self.state.header.clone()));
+        }
+        let entry = Entry { at: self.now, record };
+        self.state.apply(&entry);
+        self.step.entries.push(entry);
+    }
+
+    fn add_node(&mut self, node: Node) {
+        self.record(Record::Node { parent: self.state.context.leaf, node });
+    }
+
+    fn act(&mut self, action: Action) {
+        self.step.urgent |= matches!(action, Action::AfterSync(Durable::Start(_) | Durable::Barrier));
+        self.step.actions.push(action);
+    }
+
+    /// A value that differs by session, open, `purpose` and `numbers`.
+    fn derive(&self, purpose: &str, numbers: [u64; 2]) -> blake3::Hash {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.state.header.id.as_bytes()).update(&self.salt).update(purpose.as_bytes());
+        hasher.update(numbers.map(u64::to_le_bytes).as_flattened()).finalize()
+    }
+}

@@ -1,0 +1,263 @@
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oncely_store::{Cursor, Store};
+use tokio::sync::{mpsc, oneshot};
+use tracing::Instrument;
+use uuid::Uuid;
+
+use crate::driver::{Callback, Driver};
+use crate::machine::{Input, Machine};
+use crate::{
+    Admission, Agent, Answer, End, Entries, Error, Events, Header, Host, Node, Record, Refusal, State, Status,
+    Submission, System, Usage,
+};
+
+/// A handle on a session that this process owns. Clones share it, and dropping the last one suspends it.
+///
+/// Every method returns only once what it did, and what it reports, is on disk.
+#[derive(Clone)]
+pub struct Session {
+    id: Uuid,
+    store: Store,
+    commands: mpsc::UnboundedSender<Callback>,
+}
+
+/// Where a session has come to rest.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rest {
+    /// [`Status::Running`] here means that the session is suspended, or was never resumed.
+    pub status: Status,
+    /// The text of the run's last reply.
+    pub answer: String,
+    /// What the run used.
+    pub usage: Usage,
+    /// The end of the journal, whose hash vouches for all of it.
+    pub head: Cursor,
+}
+
+impl Rest {
+    /// Whether the task ran to its end.
+    pub fn is_done(&self) -> bool {
+        self.status == Status::Ended(End::Done)
+    }
+}
+
+/// A session's spool and archive folders, given the folder of its store.
+pub(crate) fn folders(folder: &Path, id: Uuid) -> [PathBuf; 2] {
+    ["spool", "archive"].map(|kind| folder.join(format!("{id}.{kind}")))
+}
+
+impl Session {
+    /// Starts a session in `store`, working in `cwd`. Nothing is written until it is asked to do something.
+    /// Like every constructor, this must be called within a tokio runtime.
+    pub fn create(store: &Store, name: Option<&str>, cwd: impl Into<PathBuf>) -> Result<Self, Error> {
+        let header = Header { id: Uuid::new_v4(), name: name.map(String::from), cwd: cwd.into(), parent: None };
+        Self::on_host(store, header, Arc::new(System))
+    }
+
+    /// Takes over session `id`. Nothing moves until [`resume`](Self::resume) or [`submit`](Self::submit).
+    pub fn open(store: &Store, id: Uuid) -> Result<Self, Error> {
+        let journal = store.journal(id.as_u128())?;
+        Ok(Self::spawn(store, journal, State::load(store, id)?, Arc::new(System)))
+    }
+
+    /// Opens the session with `header`'s id, or creates it, with `host`'s clock and randomness.
+    pub fn on_host(store: &Store, mut header: Header, host: Arc<dyn Host>) -> Result<Self, Error> {
+        let journal = store.journal(header.id.as_u128())?;
+        header.cwd = std::path::absolute(&header.cwd).unwrap_or(header.cwd);
+        let state = if journal.cursor().seq == 0 {
+            State { header, ..State::default() }
+        } else {
+            State::load(store, header.id)?
+        };
+        Ok(Self::spawn(store, journal, state, host))
+    }
+
+    fn spawn(store: &Store, journal: oncely_store::Journal, state: State, host: Arc<dyn Host>) -> Self {
+        let (id, (commands, inbox)) = (state.header.id, mpsc::unbounded_channel());
+        let driver = Driver::new(Machine::new(state, host.random(), host.boot_id()), journal, host, &store.folder());
+        tokio::spawn(driver.run(inbox).instrument(tracing::info_span!("session", %id)));
+        Self { id, store: store.clone(), commands }
+    }
+
+    /// The session's id.
+    pub fn id(&self) -> Uuid {
+        self.id
+    }
+
+    /// The store that it is in.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Runs `work` on the driver, now or once that is idle, and answers when the disk has caught up with it.
+    async fn ask<T: Send + 'static>(
+        &self,
+        when_idle: bool,
+        work: impl FnOnce(&mut Driver) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, replied) = oneshot::channel();
+        let command: Callback = Box::new(move |driver| match driver {
+            Ok(driver) => {
+                let result = work(driver);
+                driver.after_sync(Box::new(|synced| drop(reply.send(synced.and(result)))));
+            }
+            Err(error) => drop(reply.send(Err(error))),
+        });
+        let command: Callback = if when_idle {
+            Box::new(|driver| match driver {
+                Ok(driver) => driver.when_idle(command),
+                Err(error) => command(Err(error)),
+            })
+        } else {
+            command
+        };
+        self.commands.send(command).map_err(|_| Error::Stopped)?;
+        replied.await.map_err(|_| Error::Stopped)?
+    }
+
+    async fn input(&self, input: Input) -> Result<(), Error> {
+        self.ask(false, |driver| driver.step(input).map(drop)).await
+    }
+
+    /// Gives the session its model, tools and rules. A run under way takes them up at its next step.
+    pub async fn configure(&self, agent: &Agent) -> Result<(), Error> {
+        let agent = agent.clone();
+        self.ask(false, |driver| driver.configure(agent)).await
+    }
+
+    /// Hands in a prompt. The model may already be answering when this returns.
+    pub async fn submit(&self, submission: impl Into<Submission>) -> Result<Admission, Error> {
+        let input = Input::Submit(submission.into());
+        self.ask(false, |driver| Ok(driver.step(input)?.expect("a submission is admitted or refused"))).await
+    }
+
+    /// Stores a prompt without setting the session going. [`resume`](Self::resume) will, in this process or another.
+    pub async fn enqueue(&self, submission: impl Into<Submission>) -> Result<(), Error> {
+        self.input(Input::Enqueue(submission.into())).await
+    }
+
+    /// [`submit`](Self::submit), then [`rest`](Self::rest). With a request id, the result is that of its own run.
+    pub async fn prompt(&self, submission: impl Into<Submission>) -> Result<Rest, Error> {
+        let submission = submission.into();
+        let request_id = submission.request_id.clone();
+        self.submit(submission).await?;
+        match request_id {
+            Some(id) => self.rest_of(&id).await,
+            None => self.rest().await,
+        }
+    }
+
+    /// Goes on with a run that was interrupted, failed or reached a limit. It does nothing if there is none.
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.input(Input::Resume).await
+    }
+
+    /// Waits until the session has finished, is held or is suspended.
+    pub async fn rest(&self) -> Result<Rest, Error> {
+        self.ask(true, |driver| Ok(driver.rest())).await
+    }
+
+    /// Like [`rest`](Self::rest), but reports on the run that had this request id, if that is over.
+    pub async fn rest_of(&self, request_id: &str) -> Result<Rest, Error> {
+        let is_it = |origin: &crate::Origin, id: &str| origin.request_id.as_deref() == Some(id);
+        let id = request_id.to_owned();
+        let current = move |driver: &mut Driver| {
+            let state = &driver.machine.state;
+            let origins =
+                state.queue.iter().map(|(_, prompt)| &prompt.origin).chain(state.run.as_ref().map(|run| &run.origin));
+            Ok((origins.into_iter().any(|origin| is_it(origin, &id)), driver.rest()))
+        };
+        let (is_current, mut rest) = self.ask(true, current).await?;
+        if is_current {
+            return Ok(rest);
+        }
+        // A message that was queued and never started was cancelled.
+        (rest.status, rest.answer, rest.usage) = (Status::Ended(End::Cancelled), String::new(), Usage::default());
+        let (mut inside, mut steering) = (false, None);
+        for entry in Entries::all(&self.store, self.id)? {
+            let (cursor, entry) = entry?;
+            match entry.record {
+                Record::RunStarted(origin) => inside = is_it(&origin, request_id),
+                Record::Queued(prompt) if is_it(&prompt.origin, request_id) => steering = Some(cursor.seq),
+                Record::Node { node: Node::User { queued, .. }, .. } => {
+                    inside |= queued.is_some() && queued == steering
+                }
+                Record::Node { node: Node::Reply(reply), .. } if inside => {
+                    rest.answer = reply.text();
+                    rest.usage += reply.usage;
+                }
+                Record::RunEnded(end) if inside => rest.status = Status::Ended(end),
+                _ => {}
+            }
+        }
+        Ok(rest)
+    }
+
+    /// Cancels the run, its running calls and all queued messages. Partial output is kept.
+    pub async fn cancel(&self) -> Result<(), Error> {
+        self.input(Input::Cancel).await
+    }
+
+    /// Stops driving the run and leaves it for [`resume`](Self::resume). A running command goes on under its keeper.
+    pub async fn suspend(&self) -> Result<(), Error> {
+        self.input(Input::Suspend).await
+    }
+
+    /// Settles a doubt, or approves or denies a call. A session that this process is driving goes on.
+    pub async fn answer(&self, answer: Answer) -> Result<(), Error> {
+        self.input(Input::Answer(answer)).await
+    }
+
+    /// Summarises the older part of the conversation now, with an optional `focus`.
+    pub async fn compact(&self, focus: Option<String>) -> Result<(), Error> {
+        self.input(Input::Compact(focus)).await?;
+        let error = self.ask(true, |driver| Ok(driver.machine.compaction_error.take())).await?;
+        error.map_or(Ok(()), |why| Err(Refusal::NotCompacted(why).into()))
+    }
+
+    /// Records that the answer has reached whoever asked, so that the same prompt is now a new task.
+    pub async fn mark_delivered(&self) -> Result<(), Error> {
+        self.input(Input::Delivered).await
+    }
+
+    /// Looks at the session's state.
+    pub async fn read<T: Send + 'static>(&self, look: impl FnOnce(&State) -> T + Send + 'static) -> Result<T, Error> {
+        self.ask(false, |driver| Ok(look(&driver.machine.state))).await
+    }
+
+    /// Whether the session is at work, and whether that work is a summary.
+    pub async fn activity(&self) -> Result<(bool, bool), Error> {
+        self.ask(false, |driver| Ok((!driver.machine.is_idle(), driver.machine.is_compacting()))).await
+    }
+
+    /// Subscribes to what happens from now on.
+    pub async fn events(&self) -> Result<Events, Error> {
+        Ok(self.read_and_subscribe(|_| ()).await?.1)
+    }
+
+    /// [`read`](Self::read) and [`events`](Self::events) with nothing happening in between.
+    pub async fn read_and_subscribe<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&State) -> T + Send + 'static,
+    ) -> Result<(T, Events), Error> {
+        let (seen, (cursor, live)) =
+            self.ask(false, |driver| Ok((look(&driver.machine.state), driver.subscribe()))).await?;
+        Ok((seen, Events { store: self.store.clone(), id: self.id, live, cursor, missed: None, in_step: true }))
+    }
+
+    /// Subscribes to every entry after `cursor` and then to what happens from now on.
+    pub async fn events_after(&self, cursor: Cursor) -> Result<Events, Error> {
+        let events = self.events().await?;
+        Ok(Events { cursor, missed: Some(Entries::after(&self.store, self.id, cursor)?), ..events })
+    }
+
+    /// Suspends any run and lets go of the session, so that it can be opened again. Other handles stop working.
+    pub async fn close(&self) -> Result<(), Error> {
+        self.suspend().await?;
+        self.ask(true, |driver| Ok(driver.close())).await?;
+        self.commands.closed().await;
+        Ok(())
+    }
+}
