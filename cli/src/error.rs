@@ -68,8 +68,9 @@ impl From<store::Error> for Error {
                 Self::Busy(format!("{error}; follow it with `oncely watch`, or end it with `oncely abort`"))
             }
             store::Error::Missing { .. } => Self::Usage(format!("{error}; `oncely sessions` lists the sessions")),
-            store::Error::Damaged { path, .. } => Self::Damaged(format!(
-                "{error}. The file was left as it is; `oncely verify --salvage {}` copies what is intact into a new session",
+            store::Error::Damaged { path, damage } => Self::Damaged(format!(
+                "{error}{}. The file was left as it is; `oncely verify --salvage {}` copies what is intact into a new session",
+                extent(path, damage),
                 crate::text::shell_word(&path.to_string_lossy())
             )),
             store::Error::Io { .. } => Self::Damaged(format!(
@@ -90,4 +91,13 @@ impl From<oncely_engine::Error> for Error {
             NewerRecord { .. } => Self::Damaged(error.to_string()),
         }
     }
+}
+
+/// Damage to redb's own pages names no record, so this says how far the records reach.
+fn extent(path: &std::path::Path, damage: &store::Damage) -> String {
+    if matches!(damage, store::Damage::Record { .. } | store::Damage::Blob { .. }) {
+        return String::new();
+    }
+    let intact = store::salvage(path).ok().and_then(|found| Some(found.first()?.records.len())).unwrap_or(0);
+    format!("; from record {} on, nothing can be read", intact + 1)
 }

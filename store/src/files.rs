@@ -82,8 +82,6 @@ pub fn remove(path: &Path) -> Result<(), Error> {
 /// Locks an existing store and gives a view for reading it.
 pub(crate) fn open(path: &Path, access: Access) -> Result<Disk, Error> {
     let data = lock(path, access)?;
-    // A killed owner's last commit may be in the page cache only. A read-only mount has nothing to sync.
-    data.sync_data().ok();
     let data = Arc::new(FileBackend::new(data));
     Ok(match File::open(witness_path(path)) {
         Ok(witness) => Disk { data, witness: Arc::new(FileBackend::new(witness)) },

@@ -19,7 +19,8 @@ pub struct Remains {
 /// Finds what is intact in the store at `path`, longest stream first, and changes nothing.
 /// Later records may have existed, and the last ones found may never have been acknowledged.
 pub fn salvage(path: &Path) -> Result<Vec<Remains>, Error> {
-    let file = std::fs::read(path).map_err(|error| Fault::Io(error).at(path))?;
+    let read = || if path.metadata()?.is_file() { std::fs::read(path) } else { Ok(Vec::new()) };
+    let file = read().map_err(|error| Fault::Io(error).at(path))?;
     let mut streams: BTreeMap<StreamId, BTreeMap<u64, Vec<&[u8]>>> = BTreeMap::new();
     for (stream, number, bytes) in
         memchr::memmem::find_iter(&file, CHUNK_MAGIC).filter_map(|at| parse_chunk(&file[at..]))

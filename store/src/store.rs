@@ -191,6 +191,8 @@ fn view(disk: &Disk, check: bool) -> Result<Tables, Fault> {
         if disk.data.len()? == 0 {
             return Err(Fault::structure("the file is empty"));
         }
+        // A killed owner's last commit may be in the page cache only. A read-only mount has nothing to sync.
+        disk.data.sync_data().ok();
         let tables = Tables::open(Overlay::new(disk.data.clone())?, check)?;
         let meta = tables.meta()?;
         match Witness::read(&*disk.witness) {

@@ -1,14 +1,12 @@
 //! `oncely verify`.
 
-use std::path::Path;
-
 use clap::Args;
-use oncely_engine::store::{self, Cursor, Damage};
+use oncely_engine::store::{self, Cursor};
 use oncely_engine::{Entry, Record, Store, Uuid};
 
 use crate::config::Home;
 use crate::places::{self, Place};
-use crate::reader::{Reader, Source};
+use crate::reader::Reader;
 use crate::{Error, Result, text};
 
 #[derive(Args)]
@@ -78,9 +76,7 @@ impl Verify {
 }
 
 fn check(place: &Place, head: Option<&str>) -> Result<Checked> {
-    let source =
-        Source::open_with(&place.path, |path| Store::read_only(path).map_err(|error| with_extent(path, error)))?;
-    let (reader, mut checked) = (Reader { id: source.session_in(place)?, source }, Checked::default());
+    let (reader, mut checked) = (Reader::open(place)?, Checked::default());
     std::thread::scope(|scope| {
         let pages = (!reader.source.is_live()).then(|| scope.spawn(|| Store::read_only_checked(&place.path).map(drop)));
         let mut blobs = std::collections::HashSet::new();
@@ -95,17 +91,8 @@ fn check(place: &Place, head: Option<&str>) -> Result<Checked> {
         }
         checked.blobs = blobs.len();
         let pages = pages.map(|pages| pages.join().expect("the store turns panics into errors"));
-        Ok(pages.unwrap_or(Ok(())).map(|()| checked).map_err(|error| with_extent(&place.path, error))?)
+        Ok(pages.unwrap_or(Ok(())).map(|()| checked)?)
     })
-}
-
-/// Damage to redb's own pages names no record, so this says how far the records can still be read.
-fn with_extent(path: &Path, error: store::Error) -> store::Error {
-    let store::Error::Damaged { damage, .. } = &error else { return error };
-    let intact = store::salvage(path).ok().and_then(|found| Some(found.first()?.records.len())).unwrap_or(0);
-    let cause = if let Damage::Structure(cause) = damage { cause.clone() } else { damage.to_string() };
-    let extent = format!("{cause}; from record {} on, if there was one, nothing can be read", intact + 1);
-    store::Error::Damaged { path: path.into(), damage: Damage::Structure(extent) }
 }
 
 async fn salvage(home: &Home, place: &Place) -> Result<()> {

@@ -177,7 +177,9 @@ impl Machine {
         // What the tool declared then holds only if the tool that would act now declares it too.
         let same_class = |spec: &Spec| std::mem::discriminant(&spec.effect) == std::mem::discriminant(&intent.effect);
         let trusted = intent.effect == Effect::ReadOnly || self.spec(&call.tool).is_some_and(same_class);
-        let age = (self.now >= self.state.latest).then(|| Duration::from_millis(self.now - call.first_attempt_at));
+        let age = Duration::from_millis(
+            self.state.elapsed - call.first_attempt_at + self.now.saturating_sub(self.state.updated),
+        );
         let attempt = Attempt::of(&call.tool, &call.args, intent);
         match decide(if trusted { intent.effect } else { Effect::Opaque }, age, evidence) {
             Recovery::Inspect => self.attend(call.id, Action::Inspect(attempt)),

@@ -18,8 +18,8 @@ pub(super) enum Recovery {
     Doubt(String),
 }
 
-/// `age` is the time since the first attempt, unless the clock has been set back.
-pub(super) fn decide(effect: Effect, age: Option<Duration>, evidence: Option<Evidence>) -> Recovery {
+/// `age` is the time since the first attempt.
+pub(super) fn decide(effect: Effect, age: Duration, evidence: Option<Evidence>) -> Recovery {
     match (effect, evidence) {
         (_, Some(Evidence::Finished(output))) => Recovery::Settle(output),
         (_, Some(Evidence::Cancelled(output))) => Recovery::SettleCancelled(output),
@@ -28,9 +28,7 @@ pub(super) fn decide(effect: Effect, age: Option<Duration>, evidence: Option<Evi
         (Effect::ReadOnly, Some(Evidence::Unknown(why))) => Recovery::Settle(Output::error(why)),
         (_, Some(Evidence::Unknown(known))) => Recovery::Doubt(known),
         (Effect::Checkable | Effect::Supervised, None) => Recovery::Inspect,
-        (Effect::Keyed { lifetime }, None) if age.is_some_and(|age| age < lifetime) => {
-            Recovery::Run { maybe_applied: true }
-        }
+        (Effect::Keyed { lifetime }, None) if age < lifetime => Recovery::Run { maybe_applied: true },
         (Effect::Keyed { .. }, None) => Recovery::Doubt("Its target may no longer remember its key.".into()),
         (Effect::Opaque, None) => Recovery::Doubt(String::new()),
     }

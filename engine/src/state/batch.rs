@@ -43,6 +43,7 @@ pub struct OpenCall {
     /// The one before, whose evidence may not have been deleted.
     pub(crate) superseded: Option<Intent>,
     pub(crate) attempts: u32,
+    /// On the clock of [`State::elapsed`](crate::State).
     pub(crate) first_attempt_at: Millis,
     pub(crate) approved: bool,
     /// Whether a person has said that the latest attempt may be ignored.

@@ -22,6 +22,8 @@ use crate::{
     Seq, Source, Usage, Verdict, wording,
 };
 
+const A_CENTURY: Millis = 100 * 365 * 24 * 3600 * 1000;
+
 /// What a session's records add up to. Its size follows the live conversation, not the journal.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
@@ -56,8 +58,8 @@ pub struct State {
     /// What the model must be told before its next request.
     pub(crate) notices: Vec<String>,
     pub(crate) memory: Memory,
-    /// The latest time in any record. A clock that shows less has been set back.
-    pub(crate) latest: Millis,
+    /// Time as far as it can be known: it never runs backwards, whatever the wall clock does.
+    pub(crate) elapsed: Millis,
     pub(crate) boot: Option<String>,
     /// Whether a process was at work when the newest record was made.
     pub(crate) driven: bool,
@@ -161,7 +163,7 @@ impl State {
                 fragment.iter().for_each(|fragment| self.spend(fragment.usage));
                 self.on_run(|run| run.fail(at, failure.kind, *retry));
             }
-            Record::Intended(intent) => self.intend(intent, at),
+            Record::Intended(intent) => self.intend(intent, self.elapsed),
             Record::Settled { call, key, outcome } => self.settle(*call, *key, outcome),
             Record::Held(hold) => match hold.call().and_then(|(id, key)| Some((self.call_mut(id)?, key))) {
                 Some((call, key)) => (call.hold, call.key) = (Some(hold.clone()), Some(key)),
@@ -197,7 +199,9 @@ impl State {
             run.millis += elapsed;
             run.crashes *= u32::from(!progress);
         });
-        (self.updated, self.latest) = (at, self.latest.max(at));
+        // With the clock set back across a restart, the process may have been down for any length of time.
+        let unknown = if matches!(record, Opened { .. }) { A_CENTURY } else { 0 };
+        (self.elapsed, self.updated) = (self.elapsed + at.checked_sub(self.updated).unwrap_or(unknown), at);
         if matches!(record, Opened { .. } | RunStarted(_) | RunResumed | Requested { .. } | Intended(_)) {
             self.driven = true;
         } else if matches!(record, Suspended | RunEnded(_) | Held(_)) {
@@ -270,7 +274,7 @@ impl State {
         let Some(call) = batch.calls.get_mut(id.index) else { return };
         (call.key, call.hold, call.outcome) = (Some(key), None, Some(outcome.clone()));
         self.memory.note_effect(call, outcome.state, self.updated);
-        let ran = call.intent.is_some() && matches!(outcome.state, CallState::Done | CallState::Failed);
+        let ran = call.intent.is_some() && !call.repeat && matches!(outcome.state, CallState::Done | CallState::Failed);
         for doubt in self.doubts.iter_mut().filter(|doubt| doubt.reply < id.reply) {
             if ran {
                 doubt.checked_in.get_or_insert(id.reply);

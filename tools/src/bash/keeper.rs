@@ -214,7 +214,12 @@ impl Capture {
         let allowed = &fresh[..fresh.len().min((MAX_SAVED_BYTES - self.saved) as usize)];
         match self.file.as_mut().map(|file| file.write_all(allowed)) {
             Some(Ok(())) => self.saved += allowed.len() as u64,
-            Some(Err(_)) | None => self.file = None,
+            Some(Err(_)) => {
+                // On a full disk, the receipt and the journal need the room more.
+                self.file.take().map(|file| file.set_len(0));
+                self.saved = 0;
+            }
+            None => {}
         }
         Ok(())
     }

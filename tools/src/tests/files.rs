@@ -190,3 +190,27 @@ async fn read_stops_at_its_limits_and_names_what_it_cannot_read() {
         assert!(output.as_text().ends_with(ending), "{output:?}");
     }
 }
+
+#[cfg(feature = "images")]
+#[tokio::test]
+async fn a_picture_is_judged_by_its_content_and_shrunk_or_refused() {
+    use image::ImageFormat::{Jpeg, Png};
+    let encoded = |width, format| {
+        let mut bytes = std::io::Cursor::new(Vec::new());
+        image::RgbImage::new(width, 8).write_to(&mut bytes, format).map(|()| bytes.into_inner()).unwrap()
+    };
+    let scratch = Scratch::new();
+    let shown = async |content: &[u8]| {
+        scratch.put("a.png", content);
+        let output = scratch.run(&read(), json!({"path": "a.png"})).await;
+        match output.content.last().unwrap() {
+            Content::Image { mime, data } => format!("{mime} {}", image::load_from_memory(data).unwrap().width()),
+            Content::Text(text) => text.clone(),
+        }
+    };
+    assert_eq!(shown(b"<html>").await, "<html>");
+    assert_eq!(shown(b"BMW parts").await, "BMW parts");
+    assert_eq!(shown(&encoded(40, Jpeg)).await, "image/jpeg 40");
+    assert_eq!(shown(&encoded(9600, Png)).await, "image/png 2000");
+    assert!(shown(&encoded(40, Png)[..50]).await.contains("an image that cannot be decoded"));
+}

@@ -1,0 +1,85 @@
+//! The harness at lengths that are too long for CI.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use clap::Parser;
+use oncely_fault_tests::stage::in_parallel;
+use oncely_fault_tests::{kill_points, long_run, random_kills, sim};
+
+/// Scenarios per seed.
+const CASES: u32 = 200;
+
+#[derive(Parser)]
+enum Soak {
+    /// Simulate until there have been this many crashes, starting from a seed
+    Sim {
+        crashes: u64,
+        #[arg(default_value_t = 1)]
+        seed: u64,
+    },
+    /// Send this many real SIGKILLs at random times to BINARY
+    Kills { kills: usize, binary: PathBuf },
+    /// Kill at every named point, and at every point of the recovery from each
+    Points,
+    /// One run of this many steps with BINARY, under provider faults and kills
+    Long {
+        steps: usize,
+        kills: usize,
+        binary: PathBuf,
+        /// Keep a copy of the store here
+        #[arg(long)]
+        keep: Option<PathBuf>,
+    },
+}
+
+fn main() -> ExitCode {
+    let absolute = |binary: PathBuf| binary.canonicalize().expect("the binary exists");
+    match Soak::parse() {
+        Soak::Sim { crashes, seed } => {
+            let total = Mutex::new(sim::Tally::default());
+            let explore = |seed: &u64| {
+                let wanted = total.lock().unwrap().crashes < crashes;
+                wanted
+                    .then(|| {
+                        sim::explore(*seed, CASES)
+                            .map(|tally| *total.lock().unwrap() += tally)
+                            .inspect_err(|failure| eprintln!("{failure}"))
+                    })?
+                    .err()
+            };
+            let failures = in_parallel(&Vec::from_iter(seed..seed + crashes.div_ceil(CASES.into())), explore)
+                .into_iter()
+                .flatten()
+                .count();
+            let sim::Tally { crashes, power_cuts, effects, holds, summaries, .. } = total.into_inner().unwrap();
+            println!(
+                "{crashes} crashes ({power_cuts} power cuts), {effects} effects, {holds} holds, {summaries} summaries: {failures} failures"
+            );
+            return ExitCode::from(u8::from(failures > 0));
+        }
+        Soak::Kills { kills, binary } => {
+            let (binary, total) = (absolute(binary), Mutex::new((0, 0)));
+            in_parallel(&Vec::from_iter(0..kills as u64), |seed| {
+                if total.lock().unwrap().0 < kills {
+                    let (more, mut total) = (random_kills::job(&binary, *seed), total.lock().unwrap());
+                    *total = (total.0 + more, total.1 + 1);
+                }
+            });
+            let (kills, jobs) = total.into_inner().unwrap();
+            println!("{kills} kills in {jobs} jobs: every effect once, none in doubt, nothing acknowledged lost");
+        }
+        Soak::Points => {
+            let faulty = std::env::current_exe().expect("our own path").with_file_name("oncely-faulty");
+            println!("{} kills at named points: every promise held", kill_points::visit_all(&faulty, true));
+        }
+        Soak::Long { steps, kills, binary, keep } => {
+            let figures = long_run::run(&absolute(binary), steps, kills);
+            println!("{figures}");
+            keep.zip(figures.stage)
+                .map(|(keep, stage)| std::fs::copy(stage.store(), keep).expect("the copy can be written"));
+        }
+    }
+    ExitCode::SUCCESS
+}
