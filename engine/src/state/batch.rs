@@ -73,14 +73,13 @@ impl Batch {
         (!calls.is_empty()).then(|| Self { reply: seq, calls, began: at, cut_off: reply.stop != Stop::End })
     }
 
-    /// The same for two batches that made the same calls and got the same results.
-    pub(super) fn digest(&self) -> Digest {
-        let mut hasher = blake3::Hasher::new();
-        for call in &self.calls {
-            let result = call.outcome.as_ref().map(|outcome| outcome.output.as_text()).unwrap_or_default();
-            hasher.update(call.tool.as_bytes()).update(call.args.as_bytes()).update(result.as_bytes());
+    /// Whether `other` made the same calls and got the same results.
+    pub(super) fn repeats(&self, other: &Self) -> bool {
+        fn essence(call: &OpenCall) -> impl PartialEq {
+            (&call.tool, &call.args, call.outcome.as_ref().map(|outcome| &outcome.output.content))
         }
-        hasher.finalize()
+        self.calls.len() == other.calls.len()
+            && self.calls.iter().zip(&other.calls).all(|(a, b)| essence(a) == essence(b))
     }
 }
 

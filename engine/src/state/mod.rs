@@ -289,7 +289,7 @@ impl State {
         if let Some(batch) = self.batch.take_if(|batch| batch.calls.iter().all(|call| call.outcome.is_some()))
             && let Some(run) = &mut self.run
         {
-            run.repetition.observe(&batch, self.updated);
+            run.repetition.observe(batch, self.updated);
             let warn_at = self.rules.limits.repeats.map(|limit| limit.div_ceil(2));
             self.notices.extend((Some(run.repetition.count) == warn_at).then(|| wording::REPEATING.into()));
         }

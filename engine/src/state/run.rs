@@ -1,6 +1,5 @@
 use std::collections::VecDeque;
 
-use oncely_store::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::Batch;
@@ -64,7 +63,7 @@ pub struct Outage {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Repetition {
-    recent: VecDeque<Digest>,
+    recent: VecDeque<Batch>,
     /// Turns in a row that were like a recent one.
     pub count: u32,
 }
@@ -110,11 +109,11 @@ impl Run {
 }
 
 impl Repetition {
-    pub(super) fn observe(&mut self, batch: &Batch, ended: Millis) {
-        let digest = batch.digest();
-        let spinning = self.recent.contains(&digest) && ended.saturating_sub(batch.began) < POLLING;
+    pub(super) fn observe(&mut self, batch: Batch, ended: Millis) {
+        let spinning =
+            self.recent.iter().any(|recent| batch.repeats(recent)) && ended.saturating_sub(batch.began) < POLLING;
         self.count = if spinning { self.count + 1 } else { 0 };
-        self.recent.push_front(digest);
+        self.recent.push_front(batch);
         self.recent.truncate(LOOP_LENGTH);
     }
 }
