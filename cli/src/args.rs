@@ -8,7 +8,7 @@ use oncely_engine::{Millis, OnDoubt, Rule, Thinking};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::commands::{audit, control, inspect, resume, sessions, verify};
+use crate::commands::{audit, control, export, import, inspect, remove, resume, sessions, undo, verify};
 
 /// Pi's short flags of more than one letter, which clap cannot express.
 const LONG_SHORTS: [(&str, &str); 8] = [
@@ -66,6 +66,14 @@ pub(crate) enum Command {
     Approve(control::Reply),
     /// Refuse a call that waits for approval, and go on
     Deny(control::Reply),
+    /// Put files back as they were before a call
+    Undo(undo::Undo),
+    /// Write a session as a bundle or a report
+    Export(export::Export),
+    /// Bring in sessions from elsewhere
+    Import(import::Import),
+    /// Delete sessions
+    Rm(remove::Remove),
     /// Check the configuration, keys and state folder
     Doctor,
     /// Kill a job in the middle and resume it; needs no key
@@ -95,6 +103,9 @@ pub(crate) struct Prompting {
     /// Submit at most once per KEY: a repeat resumes, or prints the stored answer
     #[arg(long, value_name = "KEY", help_heading = "Session")]
     pub request_id: Option<String>,
+    /// Write this session as an HTML report, to the file that follows
+    #[arg(long, value_name = "SESSION")]
+    pub export: Option<String>,
     /// List the models that can be used, or all that match QUERY
     #[arg(long, value_name = "QUERY", num_args = 0..=1, default_missing_value = "")]
     pub list_models: Option<String>,
@@ -179,6 +190,18 @@ pub(crate) struct Launch {
     /// Refuse calls that match
     #[arg(long, value_name = "RULE", help_heading = "Tools")]
     pub deny: Vec<Rule>,
+    /// Record which workspace files each command changes, for audit and undo
+    #[arg(long, help_heading = "Tools")]
+    pub track: bool,
+    /// Confine the tools' writes to the workspace and temporary folders, and hide Oncely's state and keys
+    #[arg(long, help_heading = "Tools")]
+    pub sandbox: bool,
+    /// --sandbox, and no TCP for the tools
+    #[arg(long, help_heading = "Tools")]
+    pub no_tcp: bool,
+    /// Mask the value of this environment variable too
+    #[arg(long, value_name = "VARIABLE", help_heading = "Tools")]
+    pub secret: Vec<String>,
     /// When a call's outcome cannot be proved: `check` has the model look first where it can, `hold` always waits for you
     #[arg(long, value_name = "check|hold", value_parser = named::<OnDoubt>, help_heading = "Tools")]
     pub on_doubt: Option<OnDoubt>,

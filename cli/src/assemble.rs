@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use oncely_engine::http::Endpoint;
-use oncely_engine::{Agent, Millis, ModelChoice, Rules, State, Thinking, Uuid, glob};
-use oncely_tools::{Bash, Effect, Tool};
+use oncely_engine::{Agent, Millis, ModelChoice, Rules, State, Store, Thinking, Uuid, glob};
+use oncely_tools::{Bash, Effect, Environment, Secrets, Tool, Tracked};
 
 use crate::args::Launch;
-use crate::config::models::{Models, Name};
+use crate::config::models::{Models, Name, is_credential, without_scheme};
 use crate::config::settings::{CacheRetention, QueueMode, Settings, Timeout};
 use crate::config::{Home, locate};
-use crate::{Error, Result};
+use crate::{Error, Result, environment};
 
 const DEFAULT_TOOLS: [&str; 4] = ["read", "bash", "edit", "write"];
 
@@ -29,13 +29,19 @@ Work on the task until it is done or you are truly blocked; nobody may be there 
 pub(crate) struct Past {
     pub id: Uuid,
     pub cwd: PathBuf,
+    /// The folder of its store.
+    pub folder: PathBuf,
+    /// The store, for the content that `undo` puts back.
+    pub store: Option<Store>,
     pub model: Option<ModelChoice>,
     pub rules: Arc<Rules>,
 }
 
 impl Past {
-    pub(crate) fn of(state: &State) -> Self {
+    pub(crate) fn of(state: &State, store: Store) -> Self {
         Self {
+            folder: store.folder(),
+            store: Some(store),
             id: state.header.id,
             cwd: state.header.cwd.clone(),
             model: state.context.model.clone(),
@@ -47,7 +53,6 @@ impl Past {
 pub(crate) struct Assembly {
     pub agent: Agent,
     pub endpoint: Endpoint,
-    pub thinking: Thinking,
     pub notify: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -68,24 +73,54 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: Option<&str>, past
         Ok::<_, Error>(endpoint)
     };
     let endpoint = connect(&name, api_key)?;
-    let (mut agent, thinking) = (Agent::new(endpoint.clone()), endpoint.nearest_level(thinking));
+    let mut secrets = environment::secrets(Some(&models), &settings, launch)?;
+    for (header, value) in endpoint
+        .headers
+        .iter()
+        .filter(|(header, value)| is_credential(header) && Secrets::looks_real(without_scheme(value)))
+    {
+        secrets.add(header, without_scheme(value));
+    }
+    let environment = environment::environment(home, secrets, &settings, launch, past)?;
+    let tools = tools(home, &settings, launch, past, &environment)?;
+    let (mut agent, thinking) =
+        (Agent::new(endpoint.clone()).environment(environment), endpoint.nearest_level(thinking));
     for pattern in if launch.fallback.is_empty() { &settings.fallback_models } else { &launch.fallback } {
         let (fallback, _) = models.find(pattern, None)?;
         agent = agent.fallback(connect(&fallback, api_key.filter(|_| fallback.provider == name.provider))?);
     }
     // Stored in full, so that it still means this model when the catalogue has changed.
     let launch = &Launch { model: Some(name.to_string()), thinking: Some(thinking), ..launch.clone() };
-    let (tools, rules) = (tools(home, &settings, past), rules(&settings, launch, past, &name));
+    let rules = rules(&settings, launch, past, &name);
     let offered = offered(&tools, &settings, launch, &rules)?;
-    let agent =
-        agent.tools(tools).only(&offered).system_prompt(system_prompt(&past.cwd)).thinking(thinking).rules(rules);
+    let agent = agent
+        .tools(tools)
+        .tools(undo_tool(past))
+        .only(&offered)
+        .system_prompt(system_prompt(&past.cwd))
+        .thinking(thinking)
+        .rules(rules);
     let warnings = models.unhonoured(&name.provider).into_iter().collect();
-    Ok(Assembly { agent, endpoint, thinking, notify: launch.notify.clone().or(settings.notify), warnings })
+    Ok(Assembly { agent, endpoint, notify: launch.notify.clone().or(settings.notify), warnings })
 }
 
 /// For winding a run down, which must work whatever is wrong with the configuration.
-pub(crate) fn tools_only(home: &Home, past: &Past) -> Agent {
-    Agent::without_model().tools(tools(home, &Settings::load(home, &past.cwd).unwrap_or_default(), past))
+pub(crate) fn tools_only(home: &Home, past: &Past) -> Result<Agent> {
+    let (settings, models) = (Settings::load(home, &past.cwd).unwrap_or_default(), Models::load(home).ok());
+    let launch = Launch::default().over(&past.rules.host);
+    let secrets = environment::secrets(models.as_ref(), &settings, &launch)
+        .or_else(|_| environment::secrets(models.as_ref(), &Settings::default(), &Launch::default()))?;
+    // The sandbox stays, so that an undo cannot be led outside it by a link that a command left.
+    let environment = environment::environment(home, secrets, &settings, &launch, past)?;
+    Ok(Agent::without_model()
+        .tools(tools(home, &settings, &launch, past, &environment)?)
+        .tools(undo_tool(past))
+        .environment(environment))
+}
+
+fn undo_tool(past: &Past) -> Option<Arc<dyn Tool>> {
+    let (store, stream) = (past.store.clone()?, past.id.as_u128());
+    Some(Arc::new(oncely_tools::restore(move |digest| store.blob(stream, digest).map_err(std::io::Error::other))))
 }
 
 fn choose_model(models: &Models, settings: &Settings, launch: &Launch, past: &Past) -> Result<(Name, Thinking)> {
@@ -101,18 +136,32 @@ fn choose_model(models: &Models, settings: &Settings, launch: &Launch, past: &Pa
     Ok((name, thinking.unwrap_or_default()))
 }
 
-fn tools(home: &Home, settings: &Settings, past: &Past) -> Vec<Arc<dyn Tool>> {
+fn tools(
+    home: &Home,
+    settings: &Settings,
+    launch: &Launch,
+    past: &Past,
+    environment: &Environment,
+) -> Result<Vec<Arc<dyn Tool>>> {
     let mut bash = Bash::default();
     bash.shell = settings.shell_path.as_ref().map_or(bash.shell, |path| shell(&past.cwd, path));
     bash.prefix.clone_from(&settings.shell_command_prefix);
     bash.env = vec![("AI_AGENT".into(), "oncely".into()), ("ONCELY_SESSION_ID".into(), past.id.to_string())];
-    let built_in: [Arc<dyn Tool>; 4] = [
-        Arc::new(oncely_tools::read()),
-        Arc::new(bash),
-        Arc::new(oncely_tools::edit()),
-        Arc::new(oncely_tools::write()),
-    ];
-    built_in.into_iter().chain(home.tools.iter().cloned()).collect()
+    bash.env.extend(
+        environment
+            .sandbox
+            .as_ref()
+            .map(|_| ("TMPDIR".into(), environment::temporary_folder(past).display().to_string())),
+    );
+    let bash: Arc<dyn Tool> = if launch.track || settings.track {
+        let state = [home.folder.clone(), home.sessions()?].map(|folder| folder.canonicalize().unwrap_or(folder));
+        Arc::new(Tracked::new(bash, state.into()))
+    } else {
+        Arc::new(bash)
+    };
+    let built_in: [Arc<dyn Tool>; 4] =
+        [Arc::new(oncely_tools::read()), bash, Arc::new(oncely_tools::edit()), Arc::new(oncely_tools::write())];
+    Ok(built_in.into_iter().chain(home.tools.iter().cloned()).collect())
 }
 
 /// A bare name is looked up in `PATH`.

@@ -2,9 +2,11 @@
 
 mod args;
 mod assemble;
+mod bundle;
 mod commands;
 mod config;
 mod controller;
+mod environment;
 mod error;
 mod headless;
 mod input;
@@ -12,8 +14,11 @@ mod pi;
 mod places;
 mod progress;
 mod reader;
+mod report;
 mod socket;
 mod text;
+mod tree;
+mod undo;
 
 use std::process::ExitCode;
 use std::sync::Arc;

@@ -105,7 +105,7 @@ pub(crate) fn find(home: &Home, wanted: Option<&str>) -> Result<Place> {
         });
     };
     let named = path_for(home, &home.cwd, Some(wanted), Uuid::nil())?;
-    let is_path = wanted.contains('/') || Path::new(wanted).extension().is_some_and(|extension| extension == EXTENSION);
+    let is_path = wanted.contains(['/', '.']) && home.cwd.join(wanted).is_file();
     if let Some(path) =
         [Some(named.clone()), is_path.then(|| home.cwd.join(wanted))].into_iter().flatten().find(|path| path.exists())
     {

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oncely_engine::store::{self, Cursor, Digest};
-use oncely_engine::{Entries, Entry, Listing, State, Store, Uuid};
+use oncely_engine::{Entries, Entry, Listing, State, Store, Uuid, adopt_session};
 use serde_json::{Value, json};
 
 use crate::places::Place;
 use crate::socket::Client;
-use crate::{Error, Result};
+use crate::{Error, Result, bundle};
 
 /// How long an owner may take to start answering, or to go away.
 const OWNER_PATIENCE: Duration = Duration::from_secs(2);
@@ -24,6 +24,13 @@ pub(crate) enum Source {
 
 impl Source {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        if path.extension().is_none_or(|extension| extension != "redb") && bundle::is_bundle(path) {
+            let (bundle::Loaded { session, records, blobs, .. }, store) = (bundle::load(path)?, Store::in_memory());
+            let adopted = adopt_session(&store, session, &records, blobs, None);
+            // The caller is not async, and this waits only for the store's own thread.
+            std::thread::scope(|scope| scope.spawn(|| wait_for(adopted)).join().expect("copying does not panic"))??;
+            return Ok(Self::File(store));
+        }
         Self::open_with(path, |path| Store::read_only(path))
     }
 
@@ -70,6 +77,10 @@ impl Source {
     }
 }
 
+pub(crate) fn wait_for<T>(work: impl Future<Output = T>) -> Result<T> {
+    Ok(tokio::runtime::Builder::new_current_thread().build().map_err(Error::io("start a runtime"))?.block_on(work))
+}
+
 fn decode<T: serde::de::DeserializeOwned>(value: Value) -> Result<T> {
     serde_json::from_value(value)
         .map_err(|error| Error::Busy(format!("the session's owner is another version of Oncely ({error})")))
@@ -81,7 +92,12 @@ pub(crate) struct Reader {
     pub id: Uuid,
 }
 
-pub(crate) type Item = Result<(Cursor, Entry)>;
+pub(crate) type Item = Result<(Cursor, Vec<u8>)>;
+
+pub(crate) fn decode_entry(cursor: Cursor, payload: &[u8]) -> Result<Entry> {
+    Entry::decode(payload)
+        .ok_or_else(|| Error::Damaged(format!("record {} was written by a later version; upgrade Oncely", cursor.seq)))
+}
 
 impl Reader {
     pub(crate) fn open(place: &Place) -> Result<Self> {
@@ -94,9 +110,29 @@ impl Reader {
     }
 
     /// Every entry, checked against the chain here, wherever it comes from.
-    pub(crate) fn entries(&self) -> Result<Box<dyn Iterator<Item = Item> + '_>> {
+    pub(crate) fn entries(&self) -> Result<Box<dyn Iterator<Item = Result<(Cursor, Entry)>> + '_>> {
+        Ok(match &self.source {
+            Source::File(store) => Box::new(Entries::all(store, self.id)?.map(|entry| Ok(entry?))),
+            Source::Owner(_) => Box::new(
+                self.records()?
+                    .map(|record| record.and_then(|(cursor, payload)| Ok((cursor, decode_entry(cursor, &payload)?)))),
+            ),
+        })
+    }
+
+    /// The same as the bytes that were hashed. Stop at the first error.
+    pub(crate) fn records(&self) -> Result<Box<dyn Iterator<Item = Item> + '_>> {
         let client = match &self.source {
-            Source::File(store) => return Ok(Box::new(Entries::all(store, self.id)?.map(|entry| Ok(entry?)))),
+            Source::File(store) => {
+                let mut records = store.records(self.id.as_u128(), Cursor::start(self.id.as_u128()))?;
+                let next = move || {
+                    records
+                        .read()
+                        .transpose()
+                        .map(|record| Ok(record.map(|(cursor, payload)| (cursor, payload.into()))?))
+                };
+                return Ok(Box::new(std::iter::from_fn(next)));
+            }
             Source::Owner(client) => client,
         };
         let (mut cursor, mut end) = (Cursor::start(self.id.as_u128()), None);
@@ -170,9 +206,7 @@ impl Page {
         for record in &self.records {
             let payload = unbase64(record)?;
             *cursor = cursor.after(&payload);
-            let newer =
-                || Error::Damaged(format!("record {} was written by a later version; upgrade Oncely", cursor.seq));
-            entries.push(Ok((*cursor, Entry::decode(&payload).ok_or_else(newer)?)));
+            entries.push(Ok((*cursor, payload)));
         }
         if *cursor == self.end {
             Ok(entries)

@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::Value;
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixListener;
 use tokio::task::{JoinHandle, JoinSet};
 
@@ -47,18 +49,31 @@ impl Listener {
         let path = path_of(store);
         std::fs::remove_file(&path).ok();
         let listener = at_address(&path, |address| UnixListener::bind(address))?;
+        let token = oncely_engine::Uuid::new_v4().to_string();
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(path.with_extension("key"))?
+            .write_all(token.as_bytes())?;
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((connection, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
-                let me = rustix::process::geteuid().as_raw();
-                if connection.peer_cred().is_ok_and(|peer| peer.uid() == me || peer.uid() == 0) {
-                    let (input, output) = connection.into_split();
-                    connections.spawn(controller::serve(controller.clone(), input, output, false));
-                }
+                connections.spawn(admit(connection, token.clone(), controller.clone()));
             }
         });
         Ok(Self { path, task })
+    }
+}
+
+/// A sandboxed command can reach the socket, but cannot read the token beside it.
+async fn admit(mut connection: tokio::net::UnixStream, token: String, controller: Controller) {
+    let mut given = vec![0; token.len()];
+    if connection.read_exact(&mut given).await.is_ok() && blake3::hash(&given) == blake3::hash(token.as_bytes()) {
+        let (input, output) = connection.into_split();
+        controller::serve(controller, input, output, false).await;
     }
 }
 
@@ -66,6 +81,7 @@ impl Drop for Listener {
     fn drop(&mut self) {
         self.task.abort();
         std::fs::remove_file(&self.path).ok();
+        std::fs::remove_file(self.path.with_extension("key")).ok();
     }
 }
 
@@ -77,8 +93,11 @@ pub(crate) struct Client {
 impl Client {
     /// Fails unless the owner answers.
     pub(crate) fn connect(store: &Path) -> Result<Self> {
-        let connection = at_address(&path_of(store), |address| UnixStream::connect(address))
-            .map_err(Error::io("reach the session's owner"))?;
+        let connect = || {
+            let mut connection = at_address(&path_of(store), |address| UnixStream::connect(address))?;
+            connection.write_all(&std::fs::read(store.with_extension("key"))?).map(|()| connection)
+        };
+        let connection = connect().map_err(Error::io("reach the session's owner"))?;
         let client = Self { store: store.into(), connection: RefCell::new(BufReader::new(connection)) };
         client.set_patience(Some(FIRST_ANSWER_PATIENCE));
         client.ask(serde_json::json!({"type": "ping"}))?;

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use oncely_tools::Tool;
+use oncely_tools::{Environment, Secrets, Tool};
 
 use crate::machine::Setup;
 use crate::{Millis, Model, Rules, Thinking};
@@ -11,6 +11,7 @@ use crate::{Millis, Model, Rules, Thinking};
 pub struct Agent {
     pub(crate) setup: Arc<Setup>,
     pub(crate) models: Vec<Arc<dyn Model>>,
+    pub(crate) environment: Arc<Environment>,
     tools: Vec<Arc<dyn Tool>>,
 }
 
@@ -22,7 +23,7 @@ impl Agent {
 
     /// An agent that cannot run, but whose tools can still account for open calls when a session is cancelled.
     pub fn without_model() -> Self {
-        Self { setup: Arc::default(), models: Vec::new(), tools: Vec::new() }
+        Self { setup: Arc::default(), models: Vec::new(), environment: Arc::default(), tools: Vec::new() }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Setup)) -> Self {
@@ -33,6 +34,9 @@ impl Agent {
     /// Adds a model to turn to while those before it are failing.
     pub fn fallback(mut self, model: impl Model + 'static) -> Self {
         let info = model.info().clone();
+        if let Some(key) = model.secret().filter(|key| Secrets::looks_real(key)) {
+            Arc::make_mut(&mut self.environment).secrets.add(&format!("{}-key", info.id.provider), key);
+        }
         self.models.push(Arc::new(model));
         self.with(|setup| setup.models.push(info))
     }
@@ -80,6 +84,12 @@ impl Agent {
     /// Sets limits, policy and the like.
     pub fn rules(self, rules: Rules) -> Self {
         self.with(|setup| setup.rules = Arc::new(rules))
+    }
+
+    /// Sets where tools act and what is kept secret. The keys of the agent's models stay secret too.
+    pub fn environment(self, mut environment: Environment) -> Self {
+        environment.secrets.absorb(&self.environment.secrets);
+        Self { environment: Arc::new(environment), ..self }
     }
 
     pub(crate) fn find_tool(&self, name: &str) -> Option<Arc<dyn Tool>> {

@@ -1,6 +1,7 @@
 //! What a session's calls did, from its records alone.
 
 use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use oncely_tools::{Effect, FileChange, Key, Nonce};
@@ -18,6 +19,8 @@ pub struct Call {
     pub tool: String,
     /// The arguments, as the model wrote them.
     pub args: Arc<str>,
+    /// Whether the user made it, rather than the model.
+    pub by_user: bool,
     /// Where it stands.
     pub state: CallState,
     /// When the engine took it up.
@@ -28,7 +31,7 @@ pub struct Call {
     pub effect: Option<Effect>,
     /// Each time that it was about to start.
     pub attempts: Vec<(Millis, Nonce)>,
-    /// The files that it changed, or set out to.
+    /// The files that it changed, or set out to, where they are if the session has moved.
     pub changes: Vec<FileChange>,
     /// Who allowed it, if anyone was asked.
     pub approved_by: Option<String>,
@@ -67,6 +70,8 @@ pub struct Hindsight {
     resolutions: HashMap<Key, Vec<(Seq, String, Verdict)>>,
     /// The record of each reboot, and the start of the unsafe time.
     reboots: Vec<(Seq, Millis)>,
+    /// Each workspace that the session has had, and the record from which it did.
+    workspaces: Vec<(Seq, PathBuf)>,
 }
 
 impl Hindsight {
@@ -76,10 +81,19 @@ impl Hindsight {
             self.resolutions.entry(*key).or_default().push((seq, by.clone(), *verdict));
         } else if let Record::Rebooted { since } = entry.record {
             self.reboots.push((seq, since));
+        } else if let Record::Created(crate::Header { cwd, .. }) | Record::Moved(cwd) = &entry.record {
+            self.workspaces.push((seq, cwd.clone()));
         }
     }
 
     fn revise(&self, call: &mut Call, last_attempt: Seq) {
+        if let Some(((_, then), (_, now))) =
+            self.workspaces.iter().rfind(|(seq, _)| *seq < last_attempt).zip(self.workspaces.last())
+        {
+            for change in call.changes.iter_mut().filter(|_| then != now) {
+                change.path = change.path.strip_prefix(then).map_or(change.path.clone(), |inside| now.join(inside));
+            }
+        }
         let exposed =
             |(seq, since): &(Seq, Millis)| last_attempt < *seq && call.ended.is_none_or(|ended| ended >= *since);
         call.may_have_lost_writes = call.effect == Some(Effect::Supervised) && self.reboots.iter().any(exposed);
@@ -103,6 +117,7 @@ pub struct Auditor {
     reply: Option<(Seq, Arc<Reply>)>,
     /// By position in the reply, with the record of the last attempt.
     open: Vec<Option<(Call, Seq)>>,
+    by_user: bool,
     finished: VecDeque<Call>,
 }
 
@@ -115,8 +130,9 @@ impl Auditor {
     /// Takes in record `seq`, and gives the calls that can no longer change.
     pub fn observe(&mut self, seq: Seq, Entry { at, record }: &Entry) -> impl Iterator<Item = Call> {
         match record {
-            Record::Node { node: Node::Reply(reply), .. } => {
+            Record::Node { node: node @ (Node::Reply(reply) | Node::Action { calls: reply, .. }), .. } => {
                 self.flush();
+                self.by_user = matches!(node, Node::Action { .. });
                 self.reply = Some((seq, reply.clone()));
                 self.open.resize(reply.calls().count(), None);
             }
@@ -153,6 +169,9 @@ impl Auditor {
                     (call.state, call.resolved) = (CallState::Running, Some((by.clone(), *verdict)));
                 },
             ),
+            Record::Changed { call, changes } => {
+                self.each(|open| open.id == *call, |call| call.changes.clone_from(changes))
+            }
             Record::Reattached(call) => self.each(|open| open.id == *call, |call| call.reattached = true),
             _ => {}
         }
@@ -184,6 +203,7 @@ impl Auditor {
             key,
             tool: asked.name.into(),
             args: asked.args.clone(),
+            by_user: self.by_user,
             state: CallState::Running,
             at,
             ended: None,

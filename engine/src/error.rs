@@ -37,6 +37,8 @@ pub enum Refusal {
     NoPrice(String),
     #[error("a run is unfinished; let it end or cancel it first")]
     Busy,
+    #[error("the session has no node {0}")]
+    NoSuchNode(Seq),
     #[error("the conversation is too short to compact")]
     NothingToCompact,
     #[error("no summary was made: {0}")]

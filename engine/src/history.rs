@@ -1,5 +1,6 @@
 //! Reading sessions from a store.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -7,7 +8,7 @@ use oncely_store::{Cursor, Records, Store};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Entry, Error, Header, Millis, State, Status};
+use crate::{Context, Entry, Error, Header, Millis, Record, Refusal, Seq, State, Status};
 
 /// Tags the two caches that hold our own types rather than records. Raise it when `State` or `Listing` changes in
 /// layout or meaning: a cache with another tag is rebuilt from the records.
@@ -59,8 +60,35 @@ fn decode_cache<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     postcard::from_bytes(Some(rest).filter(|_| version == CACHE_VERSION)?).ok()
 }
 
+impl Context {
+    /// The conversation on the path from the root of session `id` to node `leaf`.
+    pub fn at(store: &Store, id: Uuid, leaf: Option<Seq>) -> Result<Self, Error> {
+        let mut parents = HashMap::new();
+        for entry in Entries::all(store, id)? {
+            if let (cursor, Entry { record: Record::Node { parent, .. }, .. }) = entry? {
+                parents.insert(cursor.seq, parent.filter(|parent| *parent < cursor.seq));
+            }
+        }
+        leaf.filter(|leaf| !parents.contains_key(leaf)).map_or(Ok(()), |leaf| Err(Refusal::NoSuchNode(leaf)))?;
+        let path: HashSet<Seq> = std::iter::successors(leaf, |node| *parents.get(node)?).collect();
+        let (mut context, mut on_path) = (Self::default(), true);
+        for entry in Entries::all(store, id)? {
+            let (Cursor { seq, .. }, Entry { at, record }) = entry?;
+            match record {
+                Record::Node { .. } => on_path = path.contains(&seq),
+                Record::Jumped(to) => on_path = to.is_none_or(|to| path.contains(&to)),
+                _ => {}
+            }
+            if on_path {
+                context.apply(seq, at, &record);
+            }
+        }
+        Ok(context)
+    }
+}
+
 impl State {
-    /// The state that `entries` add up to.
+    /// The state that `entries` add up to. After a jump, only [`load`](Self::load) gives the right conversation.
     pub fn fold<E>(entries: impl IntoIterator<Item = Result<(Cursor, Entry), E>>) -> Result<Self, E> {
         Self::default().fold_in(entries)
     }
@@ -76,10 +104,18 @@ impl State {
     pub fn load(store: &Store, id: Uuid) -> Result<Self, Error> {
         let checkpoint =
             store.checkpoint(id.as_u128())?.and_then(|(cursor, bytes)| Some((cursor, decode_cache(&bytes)?)));
-        match checkpoint {
-            Some((cursor, state)) => Self::fold_in(state, Entries::after(store, id, cursor)?),
-            None => Self::fold(Entries::all(store, id)?),
+        let (state, entries) = match checkpoint {
+            Some((cursor, state)) => (state, Entries::after(store, id, cursor)?),
+            None => (Self::default(), Entries::all(store, id)?),
+        };
+        let mut jumped = false;
+        let mut state = state.fold_in(
+            entries.inspect(|entry| jumped |= matches!(entry, Ok((_, Entry { record: Record::Jumped(_), .. })))),
+        )?;
+        if jumped {
+            state.context = Context::at(store, id, state.context.leaf)?;
         }
+        Ok(state)
     }
 
     pub(crate) fn checkpoint(&self) -> Bytes {
@@ -98,6 +134,7 @@ impl State {
         }
         Listing {
             header: self.header.clone(),
+            label: self.label.clone(),
             title: self.title.clone(),
             created: self.created,
             updated: self.updated,
@@ -113,6 +150,8 @@ impl State {
 pub struct Listing {
     /// Its identity.
     pub header: Header,
+    /// The name that the user last gave it.
+    pub label: Option<String>,
     /// The start of its first prompt.
     pub title: String,
     /// When it began.
@@ -141,7 +180,7 @@ impl Listing {
 
     /// Whether the session goes by this name.
     pub fn is_called(&self, name: &str) -> bool {
-        self.header.name.as_deref() == Some(name)
+        [&self.header.name, &self.label].into_iter().flatten().any(|known| known == name)
     }
 
     pub(crate) fn note(&self) -> Bytes {

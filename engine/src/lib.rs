@@ -23,7 +23,7 @@ pub mod testing;
 mod wording;
 
 pub use agent::{Agent, Host, System};
-pub use copy::copy_session;
+pub use copy::{adopt_session, copy_session};
 pub use error::{Error, Refusal};
 pub use events::{Event, Events};
 pub use history::{Entries, Listing};
@@ -35,6 +35,6 @@ pub use oncely_tools as tools;
 pub use policy::{BadRule, Permission, Policy, Rule, glob};
 pub use record::*;
 pub use rules::{Compaction, Limits, OnDoubt, Retry, Rules};
-pub use session::{Rest, Session};
+pub use session::{Rest, Session, folders};
 pub use state::{Batch, Context, Doubt, OpenCall, Outage, Run, Said, State, Status, Turn, label};
 pub use uuid::Uuid;

@@ -12,6 +12,11 @@ pub trait Model: Send + Sync {
     /// What the engine must know about it.
     fn info(&self) -> &ModelInfo;
 
+    /// Its credential, which is then masked wherever a tool or an error would show it.
+    fn secret(&self) -> Option<&str> {
+        None
+    }
+
     /// Sends `request` once; the engine does the retrying. A stream that ends without [`Delta::Stop`] has failed.
     fn stream(&self, request: Request<'_>) -> BoxStream<'static, Result<Delta, Failure>>;
 }

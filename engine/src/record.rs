@@ -127,25 +127,53 @@ pub enum Record {
         /// Who they are.
         by: String,
     },
+    /// A call was found to have changed these files.
+    Changed {
+        /// Which.
+        call: CallId,
+        /// The changes, in place of any that were found before.
+        changes: Vec<FileChange>,
+    },
+    /// The session was taken elsewhere, and its workspace is now here.
+    Moved(#[serde(with = "oncely_tools::sys::path_bytes")] PathBuf),
+    /// The user gave the session a name.
+    Named(String),
+    /// The conversation goes on from this node instead of from the newest.
+    Jumped(Option<Seq>),
 }
 
 impl Record {
-    /// The changes to files that it describes.
-    pub fn changes(&self) -> &[FileChange] {
-        if let Self::Intended(intent) = self { &intent.changes } else { &[] }
-    }
-
-    pub(crate) fn changes_mut(&mut self) -> &mut [FileChange] {
-        if let Self::Intended(intent) = self { &mut intent.changes } else { &mut [] }
+    /// What it says that a model used.
+    pub fn usage(&self) -> Option<Usage> {
+        match self {
+            Self::Node { node: Node::Reply(reply), .. } | Self::RequestFailed { fragment: Some(reply), .. } => {
+                Some(reply.usage)
+            }
+            Self::Node { node: Node::Summary(summary), .. } => Some(summary.usage),
+            _ => None,
+        }
     }
 
     /// The blobs that it refers to.
     pub fn blobs(&self) -> impl Iterator<Item = Digest> {
-        self.changes().iter().filter(|change| change.kept).filter_map(|change| change.before)
+        let changes = match self {
+            Self::Intended(Intent { changes, .. }) | Self::Changed { changes, .. } => changes.as_slice(),
+            _ => &[],
+        };
+        changes.iter().flat_map(|change| [change.old_blob, change.new_blob]).flatten()
+    }
+
+    /// Drops its references to the blobs that are `missing`.
+    pub(crate) fn forget_blobs(&mut self, mut missing: impl FnMut(&mut Digest) -> bool) {
+        if let Self::Intended(Intent { changes, .. }) | Self::Changed { changes, .. } = self {
+            for blob in changes.iter_mut().flat_map(|change| [&mut change.old_blob, &mut change.new_blob]) {
+                blob.take_if(&mut missing);
+            }
+        }
     }
 }
 
-/// What never changes about a session.
+/// A session's identity.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Header {
     /// Its identity, and its stream in the store.
@@ -179,6 +207,23 @@ pub enum Node {
     Reply(Arc<Reply>),
     /// Replaces the conversation before `kept_from`.
     Summary(Summary),
+    /// Calls that the user made themselves, in the form of a reply.
+    Action {
+        /// The calls.
+        calls: Arc<Reply>,
+        /// Whether the model is told of them and their results.
+        told: bool,
+    },
+}
+
+impl Node {
+    /// The reply that holds this node's calls, if it can have any.
+    pub fn reply(&self) -> Option<&Arc<Reply>> {
+        match self {
+            Self::Reply(reply) | Self::Action { calls: reply, .. } => Some(reply),
+            Self::Instructions(_) | Self::Model(_) | Self::User { .. } | Self::Notice(_) | Self::Summary(_) => None,
+        }
+    }
 }
 
 /// The part of a request that comes before the conversation.

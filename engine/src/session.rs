@@ -9,8 +9,8 @@ use uuid::Uuid;
 use crate::driver::{Callback, Driver};
 use crate::machine::{Input, Machine};
 use crate::{
-    Admission, Agent, Answer, End, Entries, Error, Events, Header, Host, Node, Record, Refusal, State, Status,
-    Submission, System, Usage,
+    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Node, Record, Refusal, Seq, State,
+    Status, Submission, System, Usage,
 };
 
 /// A handle on a session that this process owns. Clones share it, and dropping the last one suspends it.
@@ -44,7 +44,7 @@ impl Rest {
 }
 
 /// A session's spool and archive folders, given the folder of its store.
-pub(crate) fn folders(folder: &Path, id: Uuid) -> [PathBuf; 2] {
+pub fn folders(folder: &Path, id: Uuid) -> [PathBuf; 2] {
     ["spool", "archive"].map(|kind| folder.join(format!("{id}.{kind}")))
 }
 
@@ -215,6 +215,30 @@ impl Session {
         self.input(Input::Compact(focus)).await?;
         let error = self.ask(true, |driver| Ok(driver.machine.compaction_error.take())).await?;
         error.map_or(Ok(()), |why| Err(Refusal::NotCompacted(why).into()))
+    }
+
+    /// Makes tool calls on the user's own behalf, as durably as the model's, and gives their node. The policy does not
+    /// apply to them. With `told`, the model hears of them and their results. Wait for those with [`rest`](Self::rest).
+    pub async fn act(&self, calls: Vec<(String, serde_json::Value)>, told: bool) -> Result<Seq, Error> {
+        let input = Input::Act(calls.into_iter().map(|(tool, args)| (tool, args.to_string())).collect(), told);
+        self.ask(false, |driver| driver.step(input).map(|_| driver.machine.state.context.leaf.unwrap_or(0))).await
+    }
+
+    /// Finishes calls of the user's own that a crash left open.
+    pub async fn finish_actions(&self) -> Result<Rest, Error> {
+        self.input(Input::Act(Vec::new(), false)).await?;
+        self.rest().await
+    }
+
+    /// Continues the conversation from node `to`, or from its very start, with an optional `note` to the model.
+    /// The branch that is left stays in the journal and the audit.
+    pub async fn jump(&self, to: Option<Seq>, note: Option<String>) -> Result<(), Error> {
+        self.input(Input::Jump { context: Box::new(Context::at(&self.store, self.id, to)?), note }).await
+    }
+
+    /// Names the session. It keeps any name that it was created under.
+    pub async fn rename(&self, name: impl Into<String>) -> Result<(), Error> {
+        self.input(Input::Name(name.into())).await
     }
 
     /// Records that the answer has reached whoever asked, so that the same prompt is now a new task.

@@ -1,8 +1,10 @@
 //! All that the engine itself says to a model.
 
-use oncely_tools::Effect;
+use std::sync::Arc;
 
-use crate::{Millis, State, Verdict, label};
+use oncely_tools::{Effect, Output};
+
+use crate::{Millis, Reply, State, Verdict, label};
 
 pub(crate) const NOT_RUN: &str = "Not run: the run was stopped before this call started.";
 pub(crate) const INTERRUPTED: &str = "Cancelled by the user.";
@@ -42,6 +44,22 @@ pub(crate) fn resolved(call: &str, verdict: Verdict, note: Option<&str>) -> Stri
 
 pub(crate) fn refused_by_user(note: Option<&str>) -> String {
     format!("Not run: the user refused this call.{}", with_note(note))
+}
+
+pub(crate) fn user_acted(calls: &Reply, results: &[Arc<Output>]) -> String {
+    const MAX_BYTES: usize = 60_000;
+    let each = calls
+        .calls()
+        .zip(results)
+        .map(|(call, result)| format!("\n`{}`\n{}", label(call.name, call.args), result.as_text().trim_end()));
+    format!("The user did this themselves:{}", crate::state::both_ends(&each.collect::<String>(), MAX_BYTES))
+}
+
+pub(crate) fn holds_a_mask(mask: &str) -> String {
+    format!(
+        "Not run: {mask} stands for a secret that you cannot see, and writing it out would destroy the real value. \
+        Leave that text as it is: edit around it, or have a command take it from its variable or file."
+    )
 }
 
 pub(crate) fn salvaged(note: Option<&str>) -> String {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -57,6 +57,10 @@ fn lock(path: &Path, access: Access) -> Result<File, Error> {
             Access::Read => (file.try_lock_shared(), READER_PATIENCE),
         };
         match attempt {
+            // It may have been deleted while we waited for it.
+            Ok(()) if file.metadata().is_ok_and(|file| file.nlink() == 0) => {
+                return Err(Error::Missing { path: path.into() });
+            }
             Ok(()) => return Ok(file),
             Err(TryLockError::WouldBlock) if began.elapsed() < patience => std::thread::sleep(Duration::from_millis(1)),
             Err(TryLockError::WouldBlock) => return Err(Fault::Busy.at(path)),
@@ -70,9 +74,12 @@ pub fn is_owned(path: &Path) -> bool {
     File::open(path).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-/// Deletes a store that no process has open.
+/// Deletes a store that no process has open, even one too damaged to open.
 pub fn remove(path: &Path) -> Result<(), Error> {
-    let _owned = lock(path, Access::Own)?;
+    lock(path, Access::Own).and_then(|_owned| unlink(path))
+}
+
+pub(crate) fn unlink(path: &Path) -> Result<(), Error> {
     fs::remove_file(path).map_err(|error| Fault::Io(error).at(path))?;
     // A witness without its store is ignored.
     fs::remove_file(witness_path(path)).ok();

@@ -151,6 +151,14 @@ impl Store {
         self.0.close();
     }
 
+    /// Deletes the store's files. Only its owner may.
+    pub fn delete(self) -> Result<(), Error> {
+        if self.0.shared.is_refusing() {
+            return Err(Error::Closed { path: self.path().into() });
+        }
+        files::unlink(self.path())
+    }
+
     fn end(&self, stream: StreamId) -> Result<Cursor, Error> {
         Ok(self.head(stream)?.map_or(Cursor::start(stream), |head| head.cursor))
     }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use crate::Output;
+use crate::{Output, Sandbox, Secrets};
 
 /// A future that can be sent to another task.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -145,8 +145,41 @@ pub struct Call {
     pub archive: Arc<Path>,
     /// Fires when the user cancels. Stop soon and return what there is so far.
     pub cancel: CancellationToken,
+    /// Where it runs.
+    pub environment: Arc<Environment>,
+    /// Takes what the call has to report before its result.
+    pub recorder: Arc<dyn Recorder>,
+}
+
+/// Where and how the built-in tools act.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Environment {
+    /// Values to keep out of results, stored files and errors.
+    pub secrets: Secrets,
+    /// What tools are confined to. A tool of your own must use [`confined`](Self::confined) to honour it.
+    pub sandbox: Option<Sandbox>,
+    /// A command that the shell is started under, such as `bwrap …` or `docker run --rm -i …`. It must pass stdin on,
+    /// see the workspace at the same path, and take its command with it when it is killed.
+    pub launcher: Vec<String>,
+}
+
+impl Environment {
+    /// Runs `work` within the sandbox, if there is one.
+    pub fn confined<T: Send>(&self, work: impl FnOnce() -> T + Send) -> std::io::Result<T> {
+        match &self.sandbox {
+            Some(sandbox) => sandbox.run(work),
+            None => Ok(work()),
+        }
+    }
+}
+
+/// A running call's line to the engine.
+pub trait Recorder: Send + Sync {
     /// Shows the output so far to whoever is watching. It is not journaled.
-    pub progress: Arc<dyn Fn(String) + Send + Sync>,
+    fn progress(&self, output: String);
+
+    /// Journals changes to files that were not known beforehand, with the blobs that they name.
+    fn changed(&self, changes: Vec<FileChange>, blobs: Vec<Bytes>);
 }
 
 impl Call {
@@ -189,10 +222,14 @@ pub struct FileChange {
     pub before: Option<blake3::Hash>,
     /// The hash of the new content.
     pub after: Option<blake3::Hash>,
-    /// Whether the old content is among the session's blobs.
-    pub kept: bool,
+    /// The blob that holds the old content, with secrets masked, if that was kept.
+    pub old_blob: Option<blake3::Hash>,
+    /// Likewise for the new content, where the call's arguments do not show it.
+    pub new_blob: Option<blake3::Hash>,
     /// The old permission bits.
     pub mode: u32,
+    /// How many of the folders above it were created with it.
+    pub new_folders: usize,
 }
 
 /// What is known about an attempt.

@@ -13,20 +13,30 @@ mod function;
 pub mod images;
 mod output;
 pub mod points;
+mod sandbox;
 mod schema;
+mod secrets;
 pub mod sys;
+#[cfg(feature = "track")]
+mod track;
 
 #[cfg(all(test, feature = "bash", feature = "files"))]
 mod tests;
 
 #[cfg(feature = "bash")]
 pub use bash::Bash;
-pub use contract::{BoxFuture, Call, Effect, Evidence, FileChange, Key, Nonce, Prepared, Spec, Subject, Tool};
+pub use contract::{
+    BoxFuture, Call, Effect, Environment, Evidence, FileChange, Key, Nonce, Prepared, Recorder, Spec, Subject, Tool,
+};
 #[cfg(feature = "files")]
-pub use files::{edit, patch, read, write};
+pub use files::{Restore, edit, patch, read, restore, write};
 pub use function::{FnTool, ToolError};
 pub use output::{Content, Output};
+pub use sandbox::Sandbox;
 pub use schemars::{self, JsonSchema};
+pub use secrets::Secrets;
+#[cfg(feature = "track")]
+pub use track::Tracked;
 
 /// `read`, `bash`, `edit` and `write`, with their default settings.
 #[cfg(all(feature = "bash", feature = "files"))]

@@ -120,7 +120,7 @@ fn check_models(home: &Home, models: &Models, findings: &mut Findings) {
         }
         models.unhonoured(provider).filter(|_| models.is_own(provider)).inspect(|note| findings.add("note", note));
     }
-    let past = Past { id: Uuid::nil(), cwd: home.cwd.clone(), ..Past::default() };
+    let past = Past { id: Uuid::nil(), cwd: home.cwd.clone(), folder: std::env::temp_dir(), ..Past::default() };
     let assembled = assemble(home, &Launch::default(), None, &past);
     findings.check(assembled.map(|assembly| format!("the default model is {}", assembly.endpoint.info.id)));
     let auth = home.folder.join("auth.json");

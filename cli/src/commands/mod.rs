@@ -4,10 +4,14 @@ pub(crate) mod audit;
 pub(crate) mod control;
 mod demo;
 mod doctor;
+pub(crate) mod export;
+pub(crate) mod import;
 pub(crate) mod inspect;
 mod prompt;
+pub(crate) mod remove;
 pub(crate) mod resume;
 pub(crate) mod sessions;
+pub(crate) mod undo;
 pub(crate) mod verify;
 
 use oncely_engine::Decision;
@@ -18,9 +22,10 @@ use crate::config::Home;
 
 pub(crate) async fn dispatch(cli: Cli, home: Home) -> Result<()> {
     match cli.command {
-        None => match &cli.prompt.list_models {
-            Some(query) => doctor::list_models(&home, query),
-            None => prompt::run(cli.prompt, home).await,
+        None => match (&cli.prompt.list_models, &cli.prompt.export) {
+            (Some(query), _) => doctor::list_models(&home, query),
+            (_, Some(session)) => export::Export::like_pi(session, cli.prompt.words.first()).run(&home),
+            (None, None) => prompt::run(cli.prompt, home).await,
         },
         Some(Command::Resume(command)) => command.run(home).await,
         Some(Command::Sessions(command)) => command.run(&home),
@@ -33,6 +38,10 @@ pub(crate) async fn dispatch(cli: Cli, home: Home) -> Result<()> {
         Some(Command::Resolve(command)) => command.run(home).await,
         Some(Command::Approve(command)) => command.run(home, Decision::Approve).await,
         Some(Command::Deny(command)) => command.run(home, Decision::Deny).await,
+        Some(Command::Undo(command)) => command.run(home).await,
+        Some(Command::Export(command)) => command.run(&home),
+        Some(Command::Import(command)) => command.run(&home).await,
+        Some(Command::Rm(command)) => command.run(&home),
         Some(Command::Doctor) => doctor::run(&home),
         Some(Command::Demo) => demo::run(),
     }

@@ -43,7 +43,9 @@ impl Resume {
 
 pub(super) async fn go_on(controller: &Controller, flags: &RunFlags, labelled: bool) -> Result<()> {
     // A stored answer needs no model, and so no key.
-    let has_work = |state: &State| !state.queue.is_empty() || state.run.as_ref().is_some_and(|run| run.is_resumable());
+    let has_work = |state: &State| {
+        !state.queue.is_empty() || state.batch.is_some() || state.run.as_ref().is_some_and(|run| run.is_resumable())
+    };
     let (has_work, undelivered) =
         controller.read(move |state| (has_work(state), state.run.as_ref().is_some_and(|run| !run.delivered))).await?;
     if has_work || undelivered {

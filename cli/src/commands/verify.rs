@@ -7,15 +7,18 @@ use oncely_engine::{Entry, Record, Store, Uuid};
 use crate::config::Home;
 use crate::places::{self, Place};
 use crate::reader::Reader;
-use crate::{Error, Result, text};
+use crate::{Error, Result, bundle, text};
 
 #[derive(Args)]
 pub(crate) struct Verify {
-    /// A name, the start of an id, or a path [default: this folder's newest]
+    /// A name, the start of an id, or the path of a store or a bundle [default: this folder's newest]
     session: Option<String>,
     /// Also check that the journal still leads to this hash, noted when a run ended
     #[arg(long, value_name = "HASH", value_parser = head_hash)]
     head: Option<String>,
+    /// Demand that the bundle is signed by this Ed25519 public key in PEM
+    #[arg(long, value_name = "KEY", conflicts_with = "salvage")]
+    key: Option<std::path::PathBuf>,
     /// Copy what is intact into a new session. The original is left as it is
     #[arg(long, conflicts_with = "head")]
     salvage: bool,
@@ -71,7 +74,26 @@ impl Verify {
         if self.salvage {
             return salvage(home, &place).await;
         }
-        check(&place, self.head.as_deref())?.report(self.head.as_deref())
+        let (head, key) = (self.head.as_deref(), self.key.as_deref().map(bundle::public_key).transpose()?);
+        if !bundle::is_bundle(&place.path) {
+            return if key.is_some() {
+                Err(Error::Usage("only a bundle has a signature; see `oncely export --sign`".into()))
+            } else {
+                check(&place, head)?.report(head)
+            };
+        }
+        let mut checked = Checked::default();
+        let seal = bundle::read(&place.path, |piece| match piece {
+            bundle::Piece::Blob(_) => checked.blobs += 1,
+            bundle::Piece::Record(cursor, _) => checked.observe(cursor, head),
+        })?;
+        let signed = match (seal.signer, key) {
+            (None, None) => "not signed, so whoever had it could have rewritten it; check it with --head",
+            (Some(_), None) => "signed, but by whom is not checked; give the signer's public key with --key",
+            (Some(signer), Some(key)) if signer == key => "signed by the given key",
+            (_, Some(_)) => return Err(Error::Damaged("the bundle is not signed by the given key".into())),
+        };
+        checked.report(head).and_then(|()| text::print(format_args!("{signed}\n")))
     }
 }
 
@@ -112,8 +134,15 @@ async fn salvage(home: &Home, place: &Place) -> Result<()> {
     };
     let head = original.as_ref().and_then(|store| store.head(remains.stream).ok()?);
     let complete = head.is_some_and(|head| head.cursor.seq <= entries.len() as u64);
+    let moved =
+        entries.iter().rev().find_map(|entry| if let Record::Moved(cwd) = &entry.record { Some(cwd) } else { None });
     let name = header.name.as_ref().map(|name| format!("{name}-salvaged"));
-    let copy = oncely_engine::Header { id: Uuid::new_v4(), name, cwd: header.cwd.clone(), parent: Some(header.id) };
+    let copy = oncely_engine::Header {
+        id: Uuid::new_v4(),
+        name,
+        cwd: moved.unwrap_or(&header.cwd).clone(),
+        parent: Some(header.id),
+    };
     let path = places::path_for(home, &copy.cwd, copy.name.as_deref(), copy.id)?;
     let handle = places::handle(home, &copy);
     if path.exists() {

@@ -3,7 +3,7 @@
 pub(crate) mod catalogue;
 pub(crate) mod models;
 pub(crate) mod settings;
-mod values;
+pub(crate) mod values;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};

@@ -77,6 +77,8 @@ struct Credential {
     key: Option<String>,
     #[serde(default)]
     env: BTreeMap<String, String>,
+    access: Option<String>,
+    refresh: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -176,6 +178,28 @@ impl Models {
         let resolve =
             |(key, file): (String, _)| self.value(provider, &key, &format!("the key for {provider} in {file}"));
         self.key_source(provider)?.map(resolve).transpose()
+    }
+
+    /// Each key, token and credential header that can be had without running a command, with a name for its mask.
+    pub(crate) fn credentials(&self) -> Vec<(String, String)> {
+        let stored = self.auth.iter().flat_map(|(provider, Credential { key, access, refresh, .. })| {
+            [key, access, refresh].into_iter().flatten().map(move |value| (provider.as_str(), value.as_str()))
+        });
+        let own = self.file["providers"].as_object().into_iter().flatten().flat_map(|(provider, own)| {
+            let models = own["models"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .chain(own["modelOverrides"].as_object().into_iter().flat_map(Map::values));
+            let headers = models.chain([own]).flat_map(|fields| fields["headers"].as_object()).flatten();
+            let values =
+                headers.filter(|(name, _)| is_credential(name)).map(|(_, value)| value).chain([&own["apiKey"]]);
+            values.filter_map(move |value| Some((provider.as_str(), value.as_str()?)))
+        });
+        let resolve = |(provider, written): (&str, &str)| {
+            Some((format!("{provider}-key"), without_scheme(&self.value(provider, written, "").ok()?).into()))
+        };
+        stored.chain(own).filter(|(_, written)| !written.starts_with('!')).filter_map(resolve).collect()
     }
 
     fn value(&self, provider: &str, value: &str, what: &str) -> Result<String> {
@@ -329,4 +353,13 @@ fn best_match(names: Vec<Name>, pattern: &str) -> Option<Name> {
         (name.id.to_lowercase() == pattern, name.provider == first_provider, !dated, name.id.clone())
     };
     names.into_iter().filter(|name| name.id.to_lowercase().contains(&pattern)).rev().max_by_key(rank)
+}
+
+pub(crate) fn is_credential(header: &str) -> bool {
+    ["auth", "key", "token", "secret", "cookie"].iter().any(|word| header.to_lowercase().contains(word))
+}
+
+/// `Bearer x` gives `x`.
+pub(crate) fn without_scheme(value: &str) -> &str {
+    value.trim().rsplit(' ').next().unwrap_or_default()
 }

@@ -32,6 +32,10 @@ pub(crate) struct Settings {
     pub on_doubt: Option<OnDoubt>,
     pub limits: LimitSettings,
     pub notify: Option<String>,
+    pub track: bool,
+    pub sandbox: SandboxSettings,
+    pub shell_launcher: Vec<String>,
+    pub secrets: Vec<String>,
     #[serde(rename = "sessionDir")]
     _session_dir: Option<PathBuf>,
     /// Keys that mean nothing to Oncely.
@@ -94,6 +98,15 @@ pub(crate) enum Timeout {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Disabled {
     Disabled,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct SandboxSettings {
+    pub enabled: bool,
+    pub no_tcp: bool,
+    pub writable: Vec<PathBuf>,
+    pub hidden: Vec<PathBuf>,
 }
 
 /// A misspelt limit must not be no limit.

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use crate::{Error, Result};
 
 /// `what` names the value in an error. `env` comes before the process's own variables.
-pub(super) fn resolve(value: &str, env: &BTreeMap<String, String>, what: &str) -> Result<String> {
+pub(crate) fn resolve(value: &str, env: &BTreeMap<String, String>, what: &str) -> Result<String> {
     if let Some(command) = value.strip_prefix('!') {
         return run(command).map_err(|why| Error::Usage(format!("the command that gives {what} {why}")));
     }

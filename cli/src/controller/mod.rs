@@ -1,5 +1,6 @@
 //! A session that this process owns, with the commands that any front end can give it.
 
+mod actions;
 mod commands;
 mod lines;
 
@@ -117,9 +118,14 @@ impl Controller {
         Ok(self.session().read(look).await?)
     }
 
+    async fn past(&self) -> Result<Past> {
+        let store = self.session().store().clone();
+        self.read(|state| Past::of(state, store)).await
+    }
+
     /// Builds the agent. When `resuming`, the flags go on top of those that the run began with.
     pub(crate) async fn configure(&self, flags: &Launch, resuming: bool) -> Result<()> {
-        let past = self.read(Past::of).await?;
+        let past = self.past().await?;
         let launch = if resuming { flags.over(&past.rules.host) } else { flags.clone() };
         let assembly = assemble::assemble(self.home(), &launch, self.0.api_key.as_deref(), &past)?;
         self.session().configure(&assembly.agent).await?;
@@ -133,7 +139,7 @@ impl Controller {
 
     /// Gives the session its tools and no model, which is enough to cancel its run.
     pub(crate) async fn configure_for_winding_down(&self) -> Result<()> {
-        Ok(self.session().configure(&assemble::tools_only(self.home(), &self.read(Past::of).await?)).await?)
+        Ok(self.session().configure(&assemble::tools_only(self.home(), &self.past().await?)?).await?)
     }
 
     /// Starts answering other processes. Call it once the store exists, and so is known to be ours.

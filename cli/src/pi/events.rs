@@ -35,6 +35,8 @@ pub(crate) struct Translator {
     retries: u32,
     reply: Value,
     calls: Vec<Call>,
+    /// The user's own calls belong to no turn.
+    by_user: bool,
     queue: Vec<(Seq, Delivery, String)>,
     /// How the run stands, if it is no longer going.
     rest: Option<(&'static str, Option<String>)>,
@@ -55,6 +57,14 @@ impl Call {
     fn new(place: CallId, id: &str, tool: &str, args: &Arc<str>) -> Self {
         let id = if id.is_empty() { format!("call_{}_{}", place.reply, place.index) } else { id.into() };
         Self { place, id, tool: tool.into(), args: args.clone(), started: None, streams: None, result: None }
+    }
+
+    fn all_of(seq: Seq, reply: &Reply) -> Vec<Self> {
+        reply
+            .calls()
+            .enumerate()
+            .map(|(index, call)| Self::new(CallId { reply: seq, index }, call.id, call.name, call.args))
+            .collect()
     }
 
     fn event(&self, kind: &str, more: Value) -> Value {
@@ -91,6 +101,7 @@ impl Translator {
             max_retries: state.rules.retry.max_retries,
             reply: state.context.open_reply().map_or(Value::Null, |(at, reply)| messages::assistant(reply, at)),
             calls: state.calls().map(call).collect(),
+            by_user: state.batch.as_ref().is_some_and(|batch| batch.by_user),
             queue: queue.collect(),
             ..Self::default()
         }
@@ -169,16 +180,14 @@ impl Translator {
             }
             Node::Notice(text) => self.whole_message(messages::notice(text, self.at)),
             Node::Reply(reply) => {
-                let call = |(index, call): (usize, oncely_engine::ToolCall)| {
-                    Call::new(CallId { reply: seq, index }, call.id, call.name, call.args)
-                };
-                self.calls = reply.calls().enumerate().map(call).collect();
+                self.calls = Call::all_of(seq, reply);
                 self.end_reply(reply, None);
                 if self.retries > 0 {
                     self.out.push(json!({"type": "auto_retry_end", "success": true, "attempt": std::mem::take(&mut self.retries)}));
                 }
                 self.end_turn_if_answered();
             }
+            Node::Action { calls, .. } => (self.calls, self.by_user) = (Call::all_of(seq, calls), true),
             Node::Summary(summary) => self.end_compaction(Ok(summary), self.overflowed),
         }
     }
@@ -294,7 +303,9 @@ impl Translator {
     }
 
     fn start_call(&mut self, place: CallId, key: impl Into<Option<Key>>, streams: bool) {
-        self.begin_turn();
+        if !self.by_user {
+            self.begin_turn();
+        }
         let Some(call) = self.calls.iter_mut().find(|call| call.place == place && call.started.is_none()) else {
             return;
         };
@@ -332,6 +343,9 @@ impl Translator {
     fn end_turn_if_answered(&mut self) {
         if self.calls.iter().all(|call| call.result.is_some()) {
             let results: Vec<_> = self.calls.drain(..).filter_map(|call| call.result).collect();
+            if std::mem::take(&mut self.by_user) {
+                return;
+            }
             results.iter().for_each(|result| self.whole_message(result.clone()));
             self.out.push(json!({"type": "turn_end", "message": self.reply.take(), "toolResults": results}));
             self.in_turn = false;

@@ -1,8 +1,11 @@
 //! The real binary, run as a user would run it.
 
+mod audit;
 mod config;
 mod control;
+mod guards;
 mod headless;
+mod undo;
 
 use std::fs;
 use std::path::PathBuf;

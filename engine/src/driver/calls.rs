@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use oncely_store::Synced;
 use oncely_tools::points::Point;
-use oncely_tools::{Call, Evidence, Output, Prepared, Tool};
+use oncely_tools::{Call, Evidence, FileChange, Output, Prepared, Recorder, Tool};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
@@ -21,13 +21,28 @@ use crate::{Agent, CallId, Header, Permission, Rules, Seq, wording};
 
 /// How long an effect gets to finish once it has been cancelled or the process is stopping.
 const GRACE: Duration = Duration::from_secs(5);
-const PROGRESS_BUFFER: usize = 16;
 
 pub(super) enum Report {
     Prepared(CallId, Preparation),
     Ran(CallId, Evidence),
     Inspected(CallId, Evidence),
     Progress(CallId, String),
+    Changed(CallId, Vec<FileChange>, Vec<Bytes>),
+}
+
+struct Line {
+    call: CallId,
+    reports: mpsc::UnboundedSender<Report>,
+}
+
+impl Recorder for Line {
+    fn progress(&self, output: String) {
+        self.reports.send(Report::Progress(self.call, output)).ok();
+    }
+
+    fn changed(&self, changes: Vec<FileChange>, blobs: Vec<Bytes>) {
+        self.reports.send(Report::Changed(self.call, changes, blobs)).ok();
+    }
 }
 
 type Done = (Report, Option<Prepared>);
@@ -39,7 +54,7 @@ pub(super) struct Calls {
     archive: Arc<Path>,
     tasks: JoinSet<Done>,
     active: HashMap<CallId, Active>,
-    progress: (mpsc::Sender<Report>, mpsc::Receiver<Report>),
+    reports: (mpsc::UnboundedSender<Report>, mpsc::UnboundedReceiver<Report>),
 }
 
 #[derive(Default)]
@@ -55,20 +70,11 @@ struct Active {
 impl Calls {
     pub(super) fn new(header: &Header, folder: &Path) -> Self {
         let [spool, archive] = crate::session::folders(folder, header.id).map(Arc::from);
-        let (tasks, active, progress) = (JoinSet::new(), HashMap::new(), mpsc::channel(PROGRESS_BUFFER));
-        Self {
-            agent: Agent::without_model(),
-            cwd: header.cwd.as_path().into(),
-            spool,
-            archive,
-            tasks,
-            active,
-            progress,
-        }
+        let (tasks, active, reports) = (JoinSet::new(), HashMap::new(), mpsc::unbounded_channel());
+        Self { agent: Agent::without_model(), cwd: header.cwd.as_path().into(), spool, archive, tasks, active, reports }
     }
 
     fn call(&self, attempt: &Attempt, cancel: CancellationToken) -> Call {
-        let (sender, id) = (self.progress.0.clone(), attempt.call);
         Call {
             args: attempt.args.clone(),
             key: attempt.key,
@@ -77,7 +83,8 @@ impl Calls {
             spool: self.spool.clone(),
             archive: self.archive.clone(),
             cancel,
-            progress: Arc::new(move |output| drop(sender.try_send(Report::Progress(id, output)))),
+            environment: self.agent.environment.clone(),
+            recorder: Arc::new(Line { call: attempt.call, reports: self.reports.0.clone() }),
         }
     }
 
@@ -94,14 +101,14 @@ impl Calls {
         }
     }
 
-    pub(super) fn prepare(&mut self, attempt: Attempt, approved: bool, rules: Arc<Rules>) {
+    pub(super) fn prepare(&mut self, attempt: Attempt, clearance: Permission, rules: Arc<Rules>) {
         let ((tool, call), id) = (self.begin(&attempt), attempt.call);
         let cancel = call.cancel.clone();
         let prepare = async move {
             match rules.policy.judge(tool.spec(), || tool.subjects(&call)) {
+                permission if permission <= clearance => tool.prepare(call).await.map_err(Preparation::Failed),
+                Permission::Allow | Permission::Ask => Err(Preparation::NeedsApproval),
                 Permission::Deny => Err(Preparation::Denied(Output::error(wording::DENIED))),
-                Permission::Ask if !approved => Err(Preparation::NeedsApproval),
-                Permission::Ask | Permission::Allow => tool.prepare(call).await.map_err(Preparation::Failed),
             }
         };
         self.spawn(id, async move {
@@ -187,14 +194,17 @@ impl Calls {
         loop {
             let (task, (report, prepared)) = tokio::select! {
                 biased;
-                Some(progress) = self.progress.1.recv() => return progress,
+                Some(report) = self.reports.1.recv() => return report,
                 Some(joined) = self.tasks.join_next_with_id() => match joined {
                     Ok(done) => done,
                     Err(_aborted) => continue,
                 },
             };
-            let (Report::Prepared(id, _) | Report::Ran(id, _) | Report::Inspected(id, _) | Report::Progress(id, _)) =
-                report;
+            let (Report::Prepared(id, _)
+            | Report::Ran(id, _)
+            | Report::Inspected(id, _)
+            | Report::Progress(id, _)
+            | Report::Changed(id, ..)) = report;
             // A task may have finished just before it was forgotten.
             let is_current = |active: &&mut Active| active.task.as_ref().is_some_and(|current| current.id() == task);
             match (self.active.get_mut(&id).filter(is_current), prepared) {

@@ -51,6 +51,8 @@ pub(crate) struct Driver {
     was_idle: bool,
     listed: Option<(Status, usize)>,
     checkpointed: u64,
+    /// For the next step's transaction.
+    blobs: Vec<bytes::Bytes>,
     closing: bool,
 }
 
@@ -70,6 +72,7 @@ impl Driver {
             events: None,
             idle_waiters: Vec::new(),
             was_idle: true,
+            blobs: Vec::new(),
             closing: false,
         }
     }
@@ -146,14 +149,15 @@ impl Driver {
         self.step(input).ok();
     }
 
-    pub(crate) fn step(&mut self, input: Input) -> Result<Option<Admission>, Error> {
+    pub(crate) fn step(&mut self, mut input: Input) -> Result<Option<Admission>, Error> {
+        mask(&mut input, &self.calls.agent.environment.secrets);
         let now = self.host.now();
         let is_prompt = matches!(input, Input::Submit(_));
         let step = self.machine.step(now, input)?;
         if is_prompt {
             Point::BeforePromptCommit.reach();
         }
-        let mut batch = Batch::default();
+        let mut batch = Batch { blobs: std::mem::take(&mut self.blobs), ..Batch::default() };
         let mut summarised = false;
         let written = !step.entries.is_empty();
         for entry in step.entries {
@@ -161,7 +165,9 @@ impl Driver {
             match &entry.record {
                 Record::Intended(intent) => batch.blobs.append(&mut self.calls.take_blobs(intent.call)),
                 Record::RunEnded(_) => self.defer(Deferred::Reach(Point::AfterRunEndCommit)),
-                record => summarised |= matches!(record, Record::Node { node: Node::Summary(_), .. }),
+                record => {
+                    summarised |= matches!(record, Record::Node { node: Node::Summary(_), .. } | Record::Jumped(_))
+                }
             }
             self.emit(|| Event::Committed(cursor, Arc::new(entry)));
         }
@@ -178,7 +184,7 @@ impl Driver {
     fn add_caches(&mut self, batch: &mut Batch, summarised: bool) {
         let state = &self.machine.state;
         let listed = Some((state.status(), state.doubts.len()));
-        if self.listed != listed || !state.driven {
+        if self.listed != listed || !state.driven || state.active_run().is_none() {
             (self.listed, batch.note) = (listed, Some(state.listing().note()));
         }
         let bytes = self.journal.cursor().bytes();
@@ -194,8 +200,8 @@ impl Driver {
             }
             Action::AbortRequest => self.streams.abort(),
             Action::Sleep(duration) => self.sleep = Some(Box::pin(tokio::time::sleep(duration))),
-            Action::Prepare { attempt, approved } => {
-                self.calls.prepare(attempt, approved, self.machine.state.rules.clone())
+            Action::Prepare { attempt, clearance } => {
+                self.calls.prepare(attempt, clearance, self.machine.state.rules.clone())
             }
             Action::Discard(call) | Action::Abandon { call, at_once: true } => self.calls.forget(call),
             Action::Abandon { call, at_once: false } => self.calls.hurry(call),
@@ -217,7 +223,14 @@ impl Driver {
             }
             Report::Ran(call, evidence) => self.observe(Point::BeforeOutcomeCommit, call, evidence),
             Report::Inspected(call, evidence) => self.observe(Point::EvidenceGathered, call, evidence),
-            Report::Progress(call, output) => self.emit(|| Event::Progress(call, output)),
+            Report::Progress(call, mut output) => {
+                self.calls.agent.environment.secrets.mask_text(&mut output);
+                self.emit(|| Event::Progress(call, output));
+            }
+            Report::Changed(call, changes, blobs) => {
+                self.blobs = blobs;
+                self.feed(Input::Changed(call, changes));
+            }
         }
     }
 
@@ -286,5 +299,26 @@ impl Driver {
             std::mem::take(&mut self.idle_waiters).into_iter().for_each(|callback| callback(Ok(self)));
         }
         self.was_idle = idle;
+    }
+}
+
+/// All text from outside passes here before it can be recorded, sent or shown.
+fn mask(input: &mut Input, secrets: &oncely_tools::Secrets) {
+    match input {
+        _ if secrets.is_empty() => {}
+        Input::Configure(setup) => secrets.mask_text(&mut Arc::make_mut(setup).prompt),
+        Input::Submit(submission) | Input::Enqueue(submission) => {
+            submission.messages.iter_mut().for_each(|message| secrets.mask_content(message))
+        }
+        Input::Answer(crate::Answer { note: text, .. }) | Input::Compact(text) | Input::Jump { note: text, .. } => {
+            text.iter_mut().for_each(|text| secrets.mask_text(text));
+        }
+        Input::Replied(_, Some(crate::Failure { message: text, .. })) | Input::Observed(_, Evidence::Unknown(text)) => {
+            secrets.mask_text(text)
+        }
+        Input::Prepared(_, Preparation::Failed(output) | Preparation::Denied(output))
+        | Input::Observed(_, Evidence::Finished(output) | Evidence::Cancelled(output)) => secrets.mask_output(output),
+        Input::Act(calls, _) => calls.iter_mut().for_each(|(_, args)| secrets.mask_text(args)),
+        _ => {}
     }
 }

@@ -73,7 +73,17 @@ pub(super) fn in_stream(event: &Value) -> Failure {
 }
 
 fn shorten(message: &str) -> String {
-    message.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_MESSAGE_CHARS).collect()
+    message
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .split_inclusive(' ')
+        .scan(0, |length, word| {
+            // Whole words only, since half a key would escape masking.
+            *length += word.len();
+            (*length <= MAX_MESSAGE_CHARS).then_some(word)
+        })
+        .collect()
 }
 
 fn classify(http_status: Option<u16>, headers: &HeaderMap, body: &Value) -> Failure {

@@ -152,6 +152,10 @@ impl Model for Endpoint {
         &self.info
     }
 
+    fn secret(&self) -> Option<&str> {
+        self.key.as_deref().map(str::trim)
+    }
+
     fn stream(&self, mut request: Request<'_>) -> BoxStream<'static, Result<Delta, Failure>> {
         request.thinking = self.nearest_level(request.thinking);
         let protocol = self.api.protocol();

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use oncely_tools::{Effect, Evidence, Key, Nonce, Output, Spec};
+use oncely_tools::{Effect, Evidence, Key, Nonce, Output, Secrets, Spec};
 use serde::de::IgnoredAny;
 
 use super::recovery::{Recovery, decide};
 use super::{Action, Activity, Attempt, Durable, Machine, Mode, Preparation};
-use crate::{CallId, CallState, End, Hold, Intent, OnDoubt, OpenCall, Outcome, Record, Source, wording};
+use crate::{CallId, CallState, End, Hold, Intent, OnDoubt, OpenCall, Outcome, Permission, Record, Source, wording};
 
 const MAX_AT_ONCE: usize = 16;
 const MAX_ATTEMPTS: u32 = 32;
@@ -69,7 +69,8 @@ impl Machine {
             return self.turn_down(call, maybe_applied, state, Output::error(why));
         }
         let (mut key, mut repeat) = (self.key_of(call), call.repeat);
-        let fingerprint = (call.intent.is_none() && !self.state.doubts.is_empty()).then(|| call.fingerprint());
+        let fingerprint = (call.intent.is_none() && !self.state.doubts.is_empty() && !self.is_users_batch())
+            .then(|| call.fingerprint());
         let doubt = self
             .state
             .doubts
@@ -91,24 +92,28 @@ impl Machine {
                 );
             }
         }
+        let clearance = match call.approved {
+            _ if self.is_users_batch() => Permission::Deny,
+            true => Permission::Ask,
+            false => Permission::Allow,
+        };
         self.live.nonces += 1;
         let nonce = Nonce(*self.derive("nonce", [self.live.nonces, 0]).as_bytes().first_chunk().expect("32 bytes"));
         self.live.calls.insert(call.id, Activity::Preparing { key, nonce, repeat, maybe_applied });
         let (tool, args, plan) = (call.tool.clone(), call.args.clone(), Default::default());
-        self.act(Action::Prepare {
-            attempt: Attempt { call: call.id, tool, args, key, nonce, plan },
-            approved: call.approved,
-        });
+        self.act(Action::Prepare { attempt: Attempt { call: call.id, tool, args, key, nonce, plan }, clearance });
     }
 
     fn objection(&self, call: &OpenCall) -> Option<(CallState, String)> {
-        let tools = self.setup.tools.iter().map(|spec| spec.name.as_str());
+        let (tools, by_user) = (self.setup.tools.iter().map(|spec| spec.name.as_str()), self.is_users_batch());
         if self.ending().is_some() {
             Some((CallState::Cancelled, wording::NOT_RUN.into()))
         } else if self.state.batch.as_ref()?.cut_off {
             Some((CallState::Failed, wording::CUT_OFF.into()))
-        } else if !tools.clone().any(|name| name == call.tool) {
+        } else if !(tools.clone().any(|name| name == call.tool) || (by_user && self.spec(&call.tool).is_some())) {
             Some((CallState::Failed, wording::unknown_tool(&call.tool, tools)))
+        } else if let Some(mask) = Secrets::find_mask(&call.args).filter(|_| self.lane(call) != Lane::Reads) {
+            Some((CallState::Failed, wording::holds_a_mask(mask)))
         } else if call.attempts >= MAX_ATTEMPTS {
             Some((CallState::Failed, wording::NEVER_STARTS.into()))
         } else {

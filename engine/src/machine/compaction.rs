@@ -24,7 +24,7 @@ pub(super) struct Cut {
 impl Machine {
     pub(super) fn ask_for_compaction(&mut self, focus: Option<String>) -> Result<(), Refusal> {
         self.require_model()?;
-        if self.state.active_run().is_some() || self.live.request.is_some() {
+        if !self.is_between_runs() {
             return Err(Refusal::Busy);
         }
         self.cut(true).ok_or(Refusal::NothingToCompact)?;

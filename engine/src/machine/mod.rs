@@ -9,6 +9,8 @@ mod compaction;
 mod recovery;
 mod requests;
 mod runs;
+mod setup;
+mod user;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -47,6 +49,14 @@ pub(crate) enum Input {
     Answer(Answer),
     Compact(Option<String>),
     Delivered,
+    /// Calls of the user's own, and whether the model is to hear of them.
+    Act(Vec<(String, String)>, bool),
+    Jump {
+        context: Box<Context>,
+        note: Option<String>,
+    },
+    Name(String),
+    Changed(CallId, Vec<FileChange>),
     /// An [`Durable::Barrier`] was passed.
     Synced,
     /// An [`Action::Sleep`] is over.
@@ -91,9 +101,10 @@ pub(crate) enum Action {
     },
     AbortRequest,
     Sleep(Duration),
+    /// The call may run if the policy's answer is no stricter than `clearance`.
     Prepare {
         attempt: Attempt,
-        approved: bool,
+        clearance: crate::Permission,
     },
     /// Drops a prepared call.
     Discard(CallId),
@@ -206,6 +217,10 @@ impl Machine {
             Input::Answer(answer) => self.answer(answer)?,
             Input::Compact(focus) => self.ask_for_compaction(focus)?,
             Input::Delivered => self.delivered(),
+            Input::Act(calls, told) => self.act_for_user(calls, told)?,
+            Input::Jump { context, note } => self.jump(*context, note)?,
+            Input::Name(name) => self.record(Record::Named(name)),
+            Input::Changed(call, changes) => self.record(Record::Changed { call, changes }),
             Input::Synced => self.opened(),
             Input::Woke => self.live.sleep = requests::Sleep::Over,
             Input::Streamed(text) => self.record(Record::Streamed(text)),
@@ -220,6 +235,11 @@ impl Machine {
     /// Whether nothing more will happen without the host.
     pub(crate) fn is_idle(&self) -> bool {
         !self.has_work_in_flight() && self.live.sleep != requests::Sleep::Asleep && self.live.mode != Mode::Opening
+    }
+
+    fn is_between_runs(&self) -> bool {
+        let State { hold, batch, .. } = &self.state;
+        hold.is_none() && batch.is_none() && self.state.active_run().is_none() && self.live.request.is_none()
     }
 
     pub(crate) fn is_compacting(&self) -> bool {

@@ -1,15 +1,10 @@
 //! Starting, stopping and ending runs.
 
-use std::sync::Arc;
-
 use oncely_tools::{Content, Effect};
 
 use super::requests::Sleep;
-use super::{Action, Activity, Attempt, Durable, Machine, Mode, Setup};
-use crate::{
-    Declaration, Delivery, End, Hold, Instructions, Millis, ModelChoice, Node, Origin, Prompt, Record, Refusal, Said,
-    Seq, Stop, wording,
-};
+use super::{Action, Activity, Attempt, Durable, Machine, Mode};
+use crate::{Delivery, End, Hold, Millis, Node, Origin, Prompt, Record, Refusal, Seq, Stop, wording};
 
 /// Deaths of the process at one step before the session is held.
 const MAX_CRASHES: u32 = 5;
@@ -64,29 +59,6 @@ pub enum Admission {
 }
 
 impl Machine {
-    pub(super) fn configure(&mut self, setup: Arc<Setup>) -> Result<(), Refusal> {
-        if setup.rules.limits.cost.is_some()
-            && let Some(model) = setup.models.iter().find(|model| model.prices.is_empty())
-        {
-            return Err(Refusal::NoPrice(model.id.to_string()));
-        }
-        self.setup = setup;
-        if self.live.mode != Mode::Parked {
-            self.adopt_rules();
-        }
-        Ok(())
-    }
-
-    pub(super) fn adopt_rules(&mut self) {
-        if !self.setup.models.is_empty() && self.state.rules != self.setup.rules {
-            self.record(Record::Configured(self.setup.rules.clone()));
-        }
-    }
-
-    pub(super) fn require_model(&self) -> Result<(), Refusal> {
-        if self.setup.models.is_empty() { Err(Refusal::NoAgent) } else { Ok(()) }
-    }
-
     pub(super) fn submit(&mut self, submission: Submission, drive: bool) -> Result<Admission, Refusal> {
         if drive {
             self.require_model()?;
@@ -116,11 +88,7 @@ impl Machine {
         } else {
             self.adopt_rules()
         }
-        let idle = drive
-            && self.state.hold.is_none()
-            && self.state.active_run().is_none()
-            && self.state.queue.is_empty()
-            && self.live.request.is_none();
+        let idle = drive && self.state.queue.is_empty() && self.is_between_runs();
         for (position, content) in submission.messages.into_iter().enumerate() {
             let delivery = if position == 0 { submission.delivery } else { Delivery::FollowUp };
             let prompt = Prompt { content, delivery, origin: origin.clone() };
@@ -130,6 +98,9 @@ impl Machine {
     }
 
     pub(super) fn resume(&mut self) -> Result<(), Refusal> {
+        if self.state.batch.as_ref().is_some_and(|batch| batch.by_user) {
+            self.open();
+        }
         if self.state.queue.is_empty() && !self.state.run.as_ref().is_some_and(|run| run.is_resumable()) {
             return Ok(());
         }
@@ -152,7 +123,8 @@ impl Machine {
             Mode::Suspending => return self.live.mode = Mode::Driving,
             Mode::Opening | Mode::Driving => return,
         }
-        let (unfinished, last_seen) = (self.state.active_run().is_some(), self.state.updated);
+        let (unfinished, last_seen) =
+            (self.state.active_run().is_some() || self.state.batch.is_some(), self.state.updated);
         let rebooted = self.state.boot.is_some() && self.boot.is_some() && self.state.boot != self.boot;
         let crashed = unfinished && self.state.driven;
         self.record(Record::Opened { boot: self.boot.clone(), crashed });
@@ -192,7 +164,7 @@ impl Machine {
         if self.live.compaction.is_some() && self.live.request.is_some() {
             self.act(Action::AbortRequest);
         }
-        let running = self.state.active_run().is_some();
+        let running = self.state.active_run().is_some() || self.state.batch.is_some();
         if running {
             self.open();
         }
@@ -235,6 +207,9 @@ impl Machine {
     /// Why the run must end as soon as its started calls are accounted for.
     pub(super) fn ending(&self) -> Option<End> {
         let replaced = self.state.queue.iter().any(|(_, prompt)| prompt.delivery == Delivery::Replace);
+        if let Some(batch) = self.state.batch.as_ref().filter(|batch| batch.by_user) {
+            return batch.cancelled.then_some(End::Cancelled);
+        }
         match self.state.active_run()? {
             run if run.cancelling => Some(End::Cancelled),
             _ if replaced => Some(End::Superseded),
@@ -256,10 +231,11 @@ impl Machine {
         if self.live.request.is_some() || self.state.hold.is_some() {
             return false;
         }
-        let Some(run) = self.state.active_run() else { return self.compact_on_request() || self.start_next_run() };
         if self.state.batch.is_some() {
             return self.move_calls();
         }
+        self.live.stopping = false;
+        let Some(run) = self.state.active_run() else { return self.compact_on_request() || self.start_next_run() };
         let steered = self.state.queue.iter().any(|(_, prompt)| prompt.delivery == Delivery::Steer);
         let end = ending.or(match &run.last_word {
             Some(Stop::End) if !steered => Some(End::Done),
@@ -303,7 +279,7 @@ impl Machine {
 
     pub(super) fn end_run(&mut self, end: End) {
         self.record(Record::RunEnded(end));
-        (self.live.stopping, self.live.sleep, self.step.urgent) = (false, Sleep::Awake, true);
+        (self.live.sleep, self.step.urgent) = (Sleep::Awake, true);
         self.act(Action::AfterSync(Durable::SweepSpool));
     }
 
@@ -336,50 +312,5 @@ impl Machine {
         if !notices.is_empty() {
             self.add_node(Node::Notice(notices.join("\n\n")));
         }
-    }
-
-    /// Brings the conversation in line with the host's setup, by appending where that is possible: a changed prefix
-    /// loses the provider's cache and the model's signed reasoning.
-    pub(super) fn adopt_setup(&mut self) {
-        let (setup, context) = (self.setup.clone(), &self.state.context);
-        let choice = ModelChoice { model: setup.models[0].id.clone(), thinking: setup.thinking };
-        let has_model = context.model.as_ref() == Some(&choice);
-        let declare = |spec: &oncely_tools::Spec| Declaration {
-            name: spec.name.clone(),
-            description: spec.description.clone(),
-            parameters: spec.parameters.clone(),
-        };
-        let mut wanted = Instructions { prompt: setup.prompt.clone(), tools: Vec::new() };
-        let mut notice = None;
-        let frozen = context.turns.iter().any(|turn| turn.seq > context.epoch && matches!(turn.said, Said::Reply(..)));
-        if frozen {
-            wanted = (*context.instructions).clone();
-            let prompt = wording::new_instructions(&setup.prompt);
-            let told = context.turns.iter().rev().find_map(|turn| match &turn.said {
-                Said::Notice(told) if turn.seq > context.epoch && told.contains(&wording::new_instructions("")) => {
-                    Some(told)
-                }
-                Said::Notice(_) | Said::User(_) | Said::Summary(_) | Said::Reply(..) => None,
-            });
-            let current = told.map_or(wanted.prompt == setup.prompt, |told| told.ends_with(&prompt));
-            notice = (!current).then_some(prompt);
-        }
-        for spec in &setup.tools {
-            match wanted.tools.iter_mut().find(|tool| tool.name == spec.name) {
-                Some(tool) if tool.parameters != spec.parameters => *tool = declare(spec),
-                Some(_) => {}
-                None => wanted.tools.push(declare(spec)),
-            }
-        }
-        let changed = wanted != *context.instructions;
-        if !has_model {
-            self.add_node(Node::Model(choice));
-        }
-        if changed {
-            self.add_node(Node::Instructions(Arc::new(Instructions { prompt: setup.prompt.clone(), ..wanted })));
-        } else if notice.is_some() {
-            self.tell(notice);
-        }
-        self.live.adopted = Some((self.setup.clone(), self.state.context.epoch));
     }
 }

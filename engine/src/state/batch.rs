@@ -16,6 +16,9 @@ pub struct Batch {
     pub reply: Seq,
     /// Its calls, in order.
     pub calls: Vec<OpenCall>,
+    /// Whether the user made them, rather than the model.
+    pub by_user: bool,
+    pub(crate) cancelled: bool,
     pub(crate) began: Millis,
     /// Whether the reply broke off, so that its arguments may be incomplete.
     pub(crate) cut_off: bool,
@@ -70,7 +73,14 @@ impl Batch {
             repeat: false,
         });
         let calls: Vec<_> = calls.collect();
-        (!calls.is_empty()).then(|| Self { reply: seq, calls, began: at, cut_off: reply.stop != Stop::End })
+        (!calls.is_empty()).then(|| Self {
+            reply: seq,
+            calls,
+            by_user: false,
+            cancelled: false,
+            began: at,
+            cut_off: reply.stop != Stop::End,
+        })
     }
 
     /// Whether `other` made the same calls and got the same results.

@@ -36,6 +36,8 @@ pub struct Context {
     pub leaf: Option<Seq>,
     /// A reply whose calls are not all settled, with the results so far.
     open: Option<(Turn, Vec<Option<Arc<Output>>>)>,
+    /// Whether `open` holds the user's own calls, and if so whether the model is to hear of them.
+    action: Option<bool>,
     estimate: u64,
     /// Reported tokens per estimated one.
     correction: Option<f64>,
@@ -168,8 +170,10 @@ impl Context {
                     // Bounded, since some servers count only what their cache did not hold.
                     self.correction = Some((reported as f64 / self.estimate.max(1) as f64).clamp(0.75, 4.0));
                 }
-                self.open = Some((turn(Said::Reply(reply.clone(), Vec::new())), vec![None; reply.calls().count()]));
-                self.close_if_answered();
+                self.begin(turn(Said::Reply(reply.clone(), Vec::new())), reply, None);
+            }
+            Node::Action { calls, told } => {
+                self.begin(turn(Said::Reply(calls.clone(), Vec::new())), calls, Some(*told))
             }
             Node::Summary(summary) => {
                 self.turns.retain(|turn| turn.seq >= summary.kept_from && !matches!(turn.said, Said::Summary(_)));
@@ -179,12 +183,19 @@ impl Context {
         }
     }
 
+    fn begin(&mut self, turn: Turn, reply: &Reply, action: Option<bool>) {
+        (self.open, self.action) = (Some((turn, vec![None; reply.calls().count()])), action);
+        self.close_if_answered();
+    }
+
     fn close_if_answered(&mut self) {
-        if let Some((mut turn, results)) = self.open.take_if(|(_, results)| results.iter().all(Option::is_some)) {
-            if let Said::Reply(_, answered) = &mut turn.said {
-                answered.extend(results.into_iter().flatten());
-            }
-            self.push(turn);
+        let answered = self.open.take_if(|(_, results)| results.iter().all(Option::is_some));
+        let Some((Turn { seq, at, said: Said::Reply(reply, _) }, results)) = answered else { return };
+        let results: Vec<_> = results.into_iter().flatten().collect();
+        match self.action {
+            None => self.push(Turn { seq, at, said: Said::Reply(reply, results) }),
+            Some(true) => self.push(Turn { seq, at, said: Said::Notice(crate::wording::user_acted(&reply, &results)) }),
+            Some(false) => {}
         }
     }
 

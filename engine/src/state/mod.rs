@@ -22,7 +22,7 @@ use crate::{
     Seq, Source, Usage, Verdict, wording,
 };
 
-const A_CENTURY: Millis = 100 * 365 * 24 * 3600 * 1000;
+const A_CENTURY: Millis = 3_155_760_000_000;
 
 /// What a session's records add up to. Its size follows the live conversation, not the journal.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +37,8 @@ pub struct State {
     pub updated: Millis,
     /// The start of its first prompt.
     pub title: String,
+    /// The name that the user last gave it.
+    pub label: Option<String>,
     /// The rules in force.
     pub rules: Arc<Rules>,
     /// The conversation.
@@ -91,6 +93,9 @@ impl State {
         if !holds.is_empty() {
             return Status::Held(holds);
         }
+        if self.batch.is_some() {
+            return Status::Running;
+        }
         let Some(run) = &self.run else { return if self.queue.is_empty() { Status::New } else { Status::Running } };
         match (&run.end, run.outage.as_ref().and_then(|outage| outage.wake)) {
             (Some(_), _) if !self.queue.is_empty() && !self.queue_paused => Status::Running,
@@ -125,6 +130,10 @@ impl State {
         let (seq, at) = (self.seq, *at);
         self.keep_time(at, record);
         self.context.apply(seq, at, record);
+        if let Some(usage) = record.usage() {
+            self.usage += usage;
+            self.on_run(|run| run.usage += usage);
+        }
         match record {
             Record::Created(header) => (self.header, self.created) = (header.clone(), at),
             Record::Opened { boot, crashed } => {
@@ -150,6 +159,7 @@ impl State {
             }),
             Record::CancelRequested => {
                 self.queue.clear();
+                self.batch.iter_mut().for_each(|batch| batch.cancelled = true);
                 self.hold.take_if(|hold| *hold == Hold::CrashLoop);
                 self.on_run(|run| (run.cancelling, run.crashes) = (true, 0));
             }
@@ -159,8 +169,7 @@ impl State {
             }
             Record::Delivered => self.on_run(|run| run.delivered = true),
             Record::Requested { .. } => self.on_run(|run| run.outage.iter_mut().for_each(|outage| outage.wake = None)),
-            Record::RequestFailed { failure, fragment, retry } => {
-                fragment.iter().for_each(|fragment| self.spend(fragment.usage));
+            Record::RequestFailed { failure, retry, .. } => {
                 self.on_run(|run| run.fail(at, failure.kind, *retry));
             }
             Record::Intended(intent) => self.intend(intent, self.elapsed),
@@ -178,6 +187,16 @@ impl State {
             }
             Record::Approved { call, .. } => {
                 self.call_mut(*call).into_iter().for_each(|call| (call.hold, call.approved) = (None, true));
+            }
+            Record::Changed { call, changes } => {
+                changes.iter().for_each(|change| self.memory.note_file(&change.path, call.reply))
+            }
+            Record::Moved(cwd) => self.header.cwd.clone_from(cwd),
+            Record::Named(name) => self.label = Some(name.clone()),
+            // The nodes on the new path may be long gone from memory, so the caller rebuilds the context.
+            Record::Jumped(to) => {
+                self.context.leaf = *to;
+                self.memory.demands.retain(|(seq, _)| Some(*seq) <= *to);
             }
             Record::Suspended | Record::Streamed(_) | Record::Reattached(_) => {}
         }
@@ -213,11 +232,6 @@ impl State {
         self.run.as_mut().map(change);
     }
 
-    fn spend(&mut self, usage: Usage) {
-        self.usage += usage;
-        self.on_run(|run| run.usage += usage);
-    }
-
     fn note_origin(&mut self, Origin { digest, request_id }: &Origin) {
         self.queue_paused = false;
         self.requests.extend(request_id.clone().map(|id| (id, *digest)));
@@ -241,7 +255,6 @@ impl State {
                 self.on_run(|run| run.last_word = None);
             }
             Node::Reply(reply) => {
-                self.spend(reply.usage);
                 self.reached = Some(reply.model.clone());
                 self.batch = Batch::of(self.seq, self.updated, reply);
                 let last_word = self.batch.is_none().then(|| reply.stop.clone());
@@ -250,8 +263,10 @@ impl State {
                     (run.outage, run.just_compacted, run.overflowed) = (None, false, false);
                 });
             }
-            Node::Summary(summary) => {
-                self.spend(summary.usage);
+            Node::Action { calls, .. } => {
+                self.batch = Batch::of(self.seq, self.updated, calls).map(|batch| Batch { by_user: true, ..batch })
+            }
+            Node::Summary(_) => {
                 self.on_run(|run| (run.outage, run.just_compacted, run.overflowed) = (None, true, false));
             }
         }
@@ -287,7 +302,7 @@ impl State {
             self.doubts.push(Doubt { key, label, fingerprint, reply: id.reply, checked_in: None, refused_in: None });
         }
         if let Some(batch) = self.batch.take_if(|batch| batch.calls.iter().all(|call| call.outcome.is_some()))
-            && let Some(run) = &mut self.run
+            && let Some(run) = self.run.as_mut().filter(|_| !batch.by_user)
         {
             run.repetition.observe(batch, self.updated);
             let warn_at = self.rules.limits.repeats.map(|limit| limit.div_ceil(2));

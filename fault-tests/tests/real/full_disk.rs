@@ -14,7 +14,7 @@ struct SmallDisk {
 }
 
 impl SmallDisk {
-    /// `None` where user namespaces are not allowed, unless `ONCELY_REQUIRE_MOUNTS` is set.
+    /// `None` where user namespaces are not allowed, unless `ONCELY_REQUIRE_KERNEL` is set.
     fn at(stage: &mut Stage, folder: &Path) -> Option<Self> {
         fs::create_dir_all(folder).unwrap();
         let mut unshare = Command::new("unshare");
@@ -26,7 +26,7 @@ impl SmallDisk {
             .as_mut()
             .is_some_and(|holder| BufReader::new(holder.stdout.as_mut().unwrap()).lines().next().is_some());
         assert!(
-            mounted || std::env::var_os("ONCELY_REQUIRE_MOUNTS").is_none(),
+            mounted || std::env::var_os("ONCELY_REQUIRE_KERNEL").is_none(),
             "cannot mount a tmpfs in a user namespace"
         );
         let Some(holder) = holder.filter(|_| mounted) else {

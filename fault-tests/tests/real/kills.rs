@@ -126,3 +126,21 @@ fn a_stopped_owner_is_neither_replaced_nor_waited_for_without_end() {
     kill_process(Pid::from_child(&engine), Signal::CONT).unwrap();
     assert_eq!((Ended::of(engine).out, stage.file("ledger")), ("partial\nreal\n".into(), "x\n".into()));
 }
+
+#[test]
+fn an_undo_that_is_killed_at_any_point_is_finished_by_giving_it_again() {
+    let points = oncely_tools::points::Point::ALL.iter().map(|point| format!("{point:?}")).collect::<Vec<_>>();
+    let kills = oncely_fault_tests::stage::in_parallel(&points, |point| {
+        let write = |path: &str| Response::call("write", json!({"path": path, "content": "new"}));
+        let stage = stage_of(vec![write("made/file"), write("old")]);
+        fs::write(stage.work("old"), "old").unwrap();
+        stage.run(&JOB);
+        let killed =
+            Ended::of(stage.command(&["undo", "job", "--all"]).env("FAULT_AT", point).spawn().unwrap()).code.is_none();
+        assert_eq!(stage.run(&["undo", "job", "--all"]).code, Some(0), "{point}");
+        assert_eq!((stage.file("old"), fs::read_dir(stage.work("")).unwrap().count()), ("old".into(), 1), "{point}");
+        assert!(states(&stage).iter().all(|state| state == "done"), "{point}");
+        usize::from(killed)
+    });
+    assert!(kills.iter().sum::<usize>() >= 10);
+}

@@ -94,7 +94,7 @@ async fn attend<T>(call: &Call, end: impl Future<Output = T>) -> T {
             () = tokio::time::sleep(PROGRESS_INTERVAL) => {
                 if let Some(output) = spool.partial_output().ok().filter(|output| *output != shown) {
                     shown.clone_from(&output);
-                    (call.progress)(output);
+                    call.recorder.progress(output);
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! `bash`: commands run under a keeper, a detached process that outlives the engine and leaves a receipt.
 
+mod capture;
 mod client;
 pub(crate) mod keeper;
 mod report;
@@ -70,7 +71,12 @@ impl Bash {
         Ok(keeper::Job {
             spool: Spool::of(call),
             archive: call.archive.to_path_buf(),
-            shell: self.shell.clone(),
+            shell: shell::Recipe {
+                launcher: call.environment.launcher.clone(),
+                program: self.shell.clone(),
+                sandbox: call.environment.sandbox.clone(),
+            },
+            secrets: call.environment.secrets.clone(),
             orders: shell::orders(&call.cwd, self.env.iter().chain([&key]), &command),
             timeout: timeout.map_or(self.timeout, |seconds| Duration::try_from_secs_f64(seconds).ok()),
         })

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use super::spool::Note;
-use crate::sys;
+use crate::{Sandbox, sys};
 
 /// Reads a line of [`orders`], then waits for an empty line. If its input ends first, it runs nothing.
 const SCRIPT: &str = r#"IFS= read -r _oncely && read -r _ || exit; exec </dev/null; eval "$_oncely"; eval "$_oncely""#;
@@ -39,8 +39,17 @@ fn quote(text: &[u8]) -> Vec<u8> {
     quoted
 }
 
-pub(super) struct Shell {
+/// How to start a shell.
+#[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(super) struct Recipe {
+    pub launcher: Vec<String>,
+    #[serde(with = "sys::path_bytes")]
     pub program: PathBuf,
+    pub sandbox: Option<Sandbox>,
+}
+
+pub(super) struct Shell {
+    pub recipe: Recipe,
     child: Child,
     start_time: Option<u64>,
     /// Its stdout and stderr.
@@ -50,18 +59,25 @@ pub(super) struct Shell {
 }
 
 impl Shell {
-    pub(super) fn start(program: &Path) -> io::Result<Self> {
+    pub(super) fn start(recipe: &Recipe) -> io::Result<Self> {
         let ((output, sink), (exit, alive)) = (io::pipe()?, io::pipe()?);
-        let mut command = Command::new(program);
-        command.args(["-c", SCRIPT]).arg(program).arg("\n").env_remove(sys::KEEPER_VARIABLE).process_group(0);
-        let child = command.stdin(Stdio::piped()).stdout(sink.try_clone()?).stderr(sink).spawn()?;
+        let words: Vec<&Path> = recipe.launcher.iter().map(Path::new).chain([recipe.program.as_path()]).collect();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).args(["-c", SCRIPT]).arg(&recipe.program).arg("\n").env_remove(sys::KEEPER_VARIABLE);
+        command.process_group(0).stdin(Stdio::piped()).stdout(sink.try_clone()?).stderr(sink);
+        let child = match &recipe.sandbox {
+            Some(sandbox) => {
+                sandbox.run(|| sandbox.hidden_variables.iter().fold(&mut command, Command::env_remove).spawn())??
+            }
+            None => command.spawn()?,
+        };
         let pid = Pid::from_child(&child);
         std::thread::Builder::new().spawn(move || {
             let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
             rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::Pid(pid), exited)).ok();
             drop(alive);
         })?;
-        Ok(Self { program: program.to_owned(), start_time: sys::start_time(child.id()), child, output, exit })
+        Ok(Self { recipe: recipe.clone(), start_time: sys::start_time(child.id()), child, output, exit })
     }
 
     pub(super) fn is_waiting(&mut self) -> bool {

@@ -3,17 +3,17 @@ use std::io;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::replace::{FileTool, Target};
-use super::splice::{Replacement, splice};
+use super::replace::{FileTool, Replacement, Target};
+use super::splice::{Edit, splice};
 use super::{cannot, diff};
-use crate::{Call, Output, Prepared, Tool};
+use crate::{Call, Output, Tool};
 
 #[derive(Deserialize, JsonSchema)]
 struct Args {
     /// Relative or absolute path
     path: String,
     /// Replacements, each matched against the original file
-    edits: Vec<Replacement>,
+    edits: Vec<Edit>,
 }
 
 /// Models also put a single replacement at the top level.
@@ -21,7 +21,7 @@ struct Args {
 struct Single {
     path: String,
     #[serde(flatten)]
-    edit: Replacement,
+    edit: Edit,
 }
 
 /// The `edit` tool.
@@ -30,14 +30,16 @@ pub fn edit() -> impl Tool {
     FileTool::new::<Args>("edit", description, prepare)
 }
 
-fn prepare(call: &Call) -> Result<Prepared, Output> {
+fn prepare(call: &Call) -> Result<(Target, Replacement), Output> {
     let single = |error| call.parse().map(|Single { path, edit }| Args { path, edits: vec![edit] }).or(Err(error));
     let Args { path, edits } = call.parse().or_else(single)?;
     let failed = |error: io::Error| cannot("edit", &path, &error);
-    let target = Target::lock(call, &path).map_err(failed)?;
+    let target = Target::lock(call, path.as_ref(), true).map_err(failed)?;
     let old = target.content().map_err(failed)?;
     let new = splice(old, &edits).map_err(|why| Output::error(format!("{path} was not changed: {why}")))?;
     let count = if edits.len() == 1 { "1 replacement".into() } else { format!("{} replacements", edits.len()) };
-    let done = Output::text(format!("Made {count} in {path}.")).with_details(&diff::details(&path, old, &new));
-    target.replace_with(new, done, call)
+    let [masked_old, masked_new] = [old, &new].map(|content| call.environment.secrets.mask(content));
+    let done =
+        Output::text(format!("Made {count} in {path}.")).with_details(&diff::details(&path, &masked_old, &masked_new));
+    Ok((target, Replacement::new(new, done)))
 }

@@ -4,6 +4,7 @@ mod diff;
 mod edit;
 mod read;
 mod replace;
+mod restore;
 mod splice;
 mod write;
 
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 pub use diff::patch;
 pub use edit::edit;
 pub use read::read;
+pub use restore::{Restore, restore};
 pub use write::write;
 
 use crate::{Call, Output, Subject};
@@ -21,10 +23,10 @@ use crate::{Call, Output, Subject};
 const MAX_LINKS: usize = 40;
 
 /// Where a path that the model wrote leads.
-fn locate(cwd: &Path, path: &str) -> PathBuf {
-    match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
+pub(crate) fn locate(cwd: &Path, path: impl AsRef<Path>) -> PathBuf {
+    match (path.as_ref().strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
-        _ => cwd.join(path),
+        _ => cwd.join(&path),
     }
 }
 
@@ -62,7 +64,7 @@ fn path_subjects(call: &Call) -> Vec<Subject> {
 fn cannot(verb: &str, path: &str, error: &io::Error) -> Output {
     let next = match error.kind() {
         ErrorKind::NotFound => " Check the path; it is relative to the working directory.",
-        ErrorKind::PermissionDenied => " Check its permissions and its folder's.",
+        ErrorKind::PermissionDenied => " Its permissions, its folder's or a sandbox forbid it.",
         ErrorKind::StorageFull => " Free some space and try again.",
         _ => "",
     };
@@ -70,7 +72,7 @@ fn cannot(verb: &str, path: &str, error: &io::Error) -> Output {
 }
 
 /// Opens a regular file. A FIFO would block the open, and a device might never end.
-fn open_regular(path: &Path) -> io::Result<(std::fs::File, std::fs::Metadata)> {
+pub(crate) fn open_regular(path: &Path) -> io::Result<(std::fs::File, std::fs::Metadata)> {
     use rustix::fs::{Mode, OFlags};
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = std::fs::File::from(rustix::fs::open(path, flags, Mode::empty())?);
@@ -82,7 +84,7 @@ fn open_regular(path: &Path) -> io::Result<(std::fs::File, std::fs::Metadata)> {
 }
 
 /// Runs file operations off the async threads. A panic carries on into the caller, where the engine catches it.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {
         Ok(result) => result,
         Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),

@@ -24,7 +24,13 @@ struct Args {
 /// The `read` tool.
 pub fn read() -> impl Tool {
     let run = |args: Args, call: Call| async move {
-        Ok(blocking(move || read_file(&args, &call).unwrap_or_else(|error| cannot("read", &args.path, &error))).await)
+        let read = move || {
+            call.environment
+                .confined(|| read_file(&args, &call))
+                .flatten()
+                .unwrap_or_else(|error| cannot("read", &args.path, &error))
+        };
+        Ok(blocking(read).await)
     };
     let description = "Read a file. Returns at most 2000 lines or 50 KB; use offset to go on.";
     FnTool::new("read", description, run).effect(Effect::ReadOnly).timeout(TIMEOUT).subjects(super::path_subjects)
@@ -55,7 +61,7 @@ fn read_file(args: &Args, call: &Call) -> io::Result<Output> {
     if window.contains(&0) && str::from_utf8(&window).is_err() {
         return Err(io::Error::other("it is binary, or text in UTF-16; examine or convert it with a command"));
     }
-    Ok(Output::text(excerpt(&window, first, limit)))
+    Ok(Output::text(excerpt(&window, first, limit, &call.environment.secrets)))
 }
 
 /// Returns how many lines there were to skip.
@@ -74,7 +80,7 @@ fn skip_lines(reader: &mut impl BufRead, count: usize, call: &Call) -> io::Resul
 }
 
 /// Whole lines from the start of `window`, which holds one byte more than may be shown if the file goes on.
-fn excerpt(window: &[u8], first: usize, limit: usize) -> String {
+fn excerpt(window: &[u8], first: usize, limit: usize, secrets: &crate::Secrets) -> String {
     let allowed = &window[..window.len().min(MAX_BYTES)];
     let (lines, end) =
         memchr::memchr_iter(b'\n', allowed).take(limit).fold((0, 0), |(lines, _), at| (lines + 1, at + 1));
@@ -85,7 +91,7 @@ fn excerpt(window: &[u8], first: usize, limit: usize) -> String {
     if end == window.len() || (lines < limit && window.len() <= MAX_BYTES) {
         text(window)
     } else if lines == 0 {
-        let part = text(allowed);
+        let part = text(&allowed[..allowed.len() - secrets.unfinished(allowed)]);
         let part = part.trim_end_matches(char::REPLACEMENT_CHARACTER);
         let next = first + 1;
         format!("{part}\n\n[Line {first} is cut after 50 KB. Use a command for its rest, or offset={next} to go on.]")

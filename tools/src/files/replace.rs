@@ -2,8 +2,9 @@
 
 use std::fs::{self, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -22,12 +23,39 @@ const CHANGED: &str = "something else changed it in the meantime, so nothing was
 /// A tool whose effect is to replace one file.
 pub(super) struct FileTool {
     spec: Spec,
-    prepare: fn(&Call) -> Result<Prepared, Output>,
+    decide: Arc<Decide>,
+}
+
+type Decide = dyn Fn(&Call) -> Result<(Target, Replacement), Output> + Send + Sync;
+
+/// What a file is to become.
+pub(super) struct Replacement {
+    /// `None` deletes it.
+    pub content: Option<Vec<u8>>,
+    /// `None` keeps its permission bits.
+    pub mode: Option<u32>,
+    /// After a deletion: how many folders above it to delete too, if they are empty.
+    pub empty_folders: usize,
+    /// The result if it succeeds, also when a later process finds that it did.
+    pub done: Output,
+}
+
+impl Replacement {
+    pub(super) fn new(content: Vec<u8>, done: Output) -> Self {
+        Self { content: Some(content), mode: None, empty_folders: 0, done }
+    }
 }
 
 impl FileTool {
-    pub(super) fn new<A: JsonSchema>(name: &str, about: &str, prepare: fn(&Call) -> Result<Prepared, Output>) -> Self {
-        Self { spec: Spec { inspectable: true, ..Spec::new::<A>(name, about, Effect::Checkable) }, prepare }
+    pub(super) fn new<A: JsonSchema>(
+        name: &str,
+        about: &str,
+        decide: impl Fn(&Call) -> Result<(Target, Replacement), Output> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            spec: Spec { inspectable: true, ..Spec::new::<A>(name, about, Effect::Checkable) },
+            decide: Arc::new(decide),
+        }
     }
 }
 
@@ -41,8 +69,12 @@ impl Tool for FileTool {
     }
 
     fn prepare(&self, call: Call) -> BoxFuture<'_, Result<Prepared, Output>> {
-        let prepare = self.prepare;
-        Box::pin(blocking(move || prepare(&call)))
+        let decide = self.decide.clone();
+        Box::pin(blocking(move || {
+            let decided = call.environment.confined(|| decide(&call));
+            let (target, replacement) = decided.map_err(|error| Output::error(format!("Not run: {error}.")))??;
+            target.prepare(replacement, &call)
+        }))
     }
 
     fn inspect(&self, call: Call, plan: Bytes) -> BoxFuture<'_, Evidence> {
@@ -105,14 +137,16 @@ struct Old {
 }
 
 impl Target {
-    pub(super) fn lock(call: &Call, path: &str) -> io::Result<Self> {
-        if path.is_empty() || path.ends_with('/') {
+    pub(super) fn lock(call: &Call, path: &Path, honour_read_only: bool) -> io::Result<Self> {
+        if path.as_os_str().as_encoded_bytes().last().is_none_or(|last| *last == b'/') {
             return Err(io::Error::other("the path must end in a file's name"));
         }
         let (path, began) = (resolve(&locate(&call.cwd, path), MAX_LINKS)?, Instant::now());
         while let Some((mut file, metadata)) = if_present(open_regular(&path))? {
             // The rename would succeed even on a read-only file.
-            rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?;
+            if honour_read_only {
+                rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?;
+            }
             let busy = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
             if busy || Identity::at(&path)? != Some(Identity::of(&metadata)) {
                 if began.elapsed() > LOCK_PATIENCE || call.cancel.is_cancelled() {
@@ -138,29 +172,48 @@ impl Target {
         old.content.as_deref().ok_or_else(|| io::Error::other("it is larger than 128 MiB; change it with a command"))
     }
 
-    /// Plans the replacement. `done` is the result if it succeeds, also when a later process finds that it did.
-    pub(super) fn replace_with(self, content: Vec<u8>, mut done: Output, call: &Call) -> Result<Prepared, Output> {
-        let Self { path, old } = self;
+    pub(super) fn hash(&self) -> Option<blake3::Hash> {
+        self.old.as_ref().map(|old| old.hash)
+    }
+
+    fn prepare(self, replacement: Replacement, call: &Call) -> Result<Prepared, Output> {
+        let (before, Self { path, old }) = (self.hash(), self);
+        let Replacement { content, mode, empty_folders, mut done } = replacement;
         if old.as_ref().is_some_and(|old| old.metadata.nlink() > 1) {
             done.content.push(crate::Content::Text("Its other hard links keep the old content.".into()));
         }
+        let new_folders = path.ancestors().skip(1).take_while(|folder| old.is_none() && !folder.exists()).count();
+        let old_mode = old.as_ref().map(|old| old.metadata.mode() & 0o7777);
         let plan = Plan {
-            before: old.as_ref().map(|old| Identity::of(&old.metadata)),
-            after: blake3::hash(&content),
-            new_folders: path.ancestors().skip(1).take_while(|folder| old.is_none() && !folder.exists()).count(),
             path: path.clone(),
+            before: old.as_ref().map(|old| Identity::of(&old.metadata)),
+            after: content.as_deref().map(blake3::hash),
+            mode: mode.or(old_mode),
+            folders: if content.is_some() { new_folders } else { empty_folders },
             done,
         };
         let marker = Marker::create(call).map_err(|error| plan.failure(&error))?;
-        let blobs: Vec<Bytes> = old.iter().filter_map(|old| old.content.clone()).collect();
-        let (before, mode) =
-            (old.as_ref().map(|old| old.hash), old.as_ref().map_or(0, |old| old.metadata.mode() & 0o7777));
-        let staged = plan.staged(call);
+        let kept = old.as_ref().and_then(|old| old.content.clone());
+        let (old_blob, blob) = kept
+            .map(|kept| match call.environment.secrets.mask(&kept) {
+                std::borrow::Cow::Owned(masked) => (Some(blake3::hash(&masked)), masked.into()),
+                std::borrow::Cow::Borrowed(_) => (before, kept.clone()),
+            })
+            .unzip();
+        let (old_blob, mode) = (old_blob.flatten(), old_mode.unwrap_or(0));
+        let change = FileChange { path, before, after: plan.after, old_blob, new_blob: None, mode, new_folders };
+        let (encoded, staged, environment) =
+            (postcard::to_stdvec(&plan).expect("a plan encodes"), plan.staged(call), call.environment.clone());
+        let apply = move || {
+            environment
+                .confined(|| plan.apply(content.as_deref(), old, &staged, &marker))
+                .unwrap_or(Evidence::NotApplied)
+        };
         Ok(Prepared {
-            plan: postcard::to_stdvec(&plan).expect("a plan encodes").into(),
-            changes: vec![FileChange { path, before, after: Some(plan.after), kept: !blobs.is_empty(), mode }],
-            blobs,
-            effect: Box::pin(blocking(move || plan.apply(&content, old, &staged, &marker))),
+            plan: encoded.into(),
+            changes: vec![change],
+            blobs: blob.into_iter().collect(),
+            effect: Box::pin(blocking(apply)),
         })
     }
 }
@@ -171,8 +224,10 @@ struct Plan {
     #[serde(with = "sys::path_bytes")]
     path: PathBuf,
     before: Option<Identity>,
-    after: blake3::Hash,
-    new_folders: usize,
+    after: Option<blake3::Hash>,
+    mode: Option<u32>,
+    /// How many folders above the file come or go with it.
+    folders: usize,
     done: Output,
 }
 
@@ -185,10 +240,10 @@ impl Plan {
         cannot("write", &self.path.to_string_lossy(), error)
     }
 
-    fn apply(self, content: &[u8], old: Option<Old>, staged: &Path, marker: &Marker) -> Evidence {
-        let old_metadata = old.as_ref().map(|old| &old.metadata);
+    fn apply(self, content: Option<&[u8]>, old: Option<Old>, staged: &Path, marker: &Marker) -> Evidence {
+        let stage = |content| self.stage(content, old.as_ref().map(|old| &old.metadata), staged);
         // On failure the staged file stays, as proof, until `release`.
-        if let Err(error) = self.stage(content, old_metadata, staged).and_then(|()| self.rename(staged, marker)) {
+        if let Err(error) = content.map_or(Ok(()), stage).and_then(|()| self.rename(staged, marker)) {
             return Evidence::Finished(self.failure(&error));
         }
         Point::AfterRename.reach();
@@ -203,20 +258,20 @@ impl Plan {
     }
 
     fn stage(&self, content: &[u8], old: Option<&Metadata>, staged: &Path) -> io::Result<()> {
-        if let Some(folder) = self.path.parent().filter(|_| self.new_folders > 0) {
+        if let Some(folder) = self.path.parent().filter(|_| self.folders > 0) {
             fs::create_dir_all(folder)?;
         }
         Point::FoldersCreated.reach();
-        let mode = if old.is_some() { 0o600 } else { 0o666 };
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(staged)?;
+        let mut file =
+            OpenOptions::new().write(true).create_new(true).mode(self.mode.map_or(0o666, |_| 0o600)).open(staged)?;
         Point::FileStaged.reach();
         file.write_all(content)?;
         if let Some(old) = old {
             // Only root can give a file away, but a member can keep its group.
             let chown = |user| std::os::unix::fs::fchown(&file, user, Some(old.gid()));
             chown(Some(old.uid())).or_else(|_| chown(None)).ok();
-            file.set_permissions(old.permissions())?;
         }
+        self.mode.map_or(Ok(()), |mode| file.set_permissions(fs::Permissions::from_mode(mode)))?;
         Point::FileWritten.reach();
         file.sync_all()?;
         Point::FileSynced.reach();
@@ -226,16 +281,20 @@ impl Plan {
     fn rename(&self, staged: &Path, marker: &Marker) -> io::Result<()> {
         marker.set(Phase::Renaming)?;
         Point::BeforeRename.reach();
-        match self.before {
-            before if before != Identity::at(&self.path)? => Err(io::Error::other(CHANGED)),
-            Some(_) => fs::rename(staged, &self.path),
-            None => sys::rename_new(staged, &self.path),
+        match (self.before, self.after) {
+            (before, _) if before != Identity::at(&self.path)? => Err(io::Error::other(CHANGED)),
+            (_, None) => fs::remove_file(&self.path),
+            (Some(_), Some(_)) => fs::rename(staged, &self.path),
+            (None, Some(_)) => sys::rename_new(staged, &self.path),
         }
     }
 
+    /// After a deletion this first removes the folders that came with the file, as far as they are empty.
     fn sync_folders(&self) -> io::Result<()> {
-        for folder in self.path.ancestors().skip(1).take(self.new_folders + 1) {
-            if_present(File::open(folder))?.map(|folder| folder.sync_all()).transpose()?;
+        for (level, folder) in self.path.ancestors().skip(1).take(self.folders + 1).enumerate() {
+            if self.after.is_some() || level == self.folders || fs::remove_dir(folder).is_err() {
+                if_present(File::open(folder))?.map(|folder| folder.sync_all()).transpose()?;
+            }
         }
         Ok(())
     }
@@ -244,10 +303,9 @@ impl Plan {
         // Whatever the finding: a second attempt would take the new folders for old ones.
         self.sync_folders()?;
         let (phase, now) = (Marker::read(call), if_present(open_regular(&self.path))?);
-        if let Some((file, _)) = &now
-            && hash(file)? == self.after
-        {
-            file.sync_all()?;
+        let has_mode = now.as_ref().is_none_or(|(_, file)| self.mode.is_none_or(|mode| file.mode() & 0o7777 == mode));
+        if has_mode && now.as_ref().map(|(file, _)| hash(file)).transpose()? == self.after {
+            now.map(|(file, _)| file.sync_all()).transpose()?;
             return Ok(Evidence::Finished(self.done));
         }
         let unchanged = now.map(|(_, metadata)| Identity::of(&metadata)) == self.before;

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Replacement {
+pub(super) struct Edit {
     /// Exact text to find
     old_text: String,
     /// Text to put in its place
@@ -34,7 +34,7 @@ pub(super) enum Refusal {
     NoChange,
 }
 
-pub(super) fn splice(file: &[u8], edits: &[Replacement]) -> Result<Vec<u8>, Refusal> {
+pub(super) fn splice(file: &[u8], edits: &[Edit]) -> Result<Vec<u8>, Refusal> {
     if edits.is_empty() {
         return Err(Refusal::NoEdits);
     }

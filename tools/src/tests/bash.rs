@@ -71,8 +71,7 @@ async fn a_timeout_bounds_the_call_keeps_its_output_and_never_starts_the_next_pa
 async fn cancelling_keeps_the_partial_output() {
     let (scratch, tool) = (Scratch::new(), Bash::default());
     let mut call = scratch.call(json!({"command": "echo partial; sleep 600; touch next"}));
-    let cancel = call.cancel.clone();
-    call.progress = Arc::new(move |_| cancel.cancel());
+    call.recorder = Arc::new(Listener(call.cancel.clone()));
     let Evidence::Cancelled(output) = tool.prepare(call).await.unwrap().effect.await else { panic!("not cancelled") };
     assert_eq!(output.as_text(), "partial\n\nCommand was cancelled by the user.");
     assert!(!scratch.path("next").exists());

@@ -12,6 +12,18 @@ use tempfile::TempDir;
 
 use crate::*;
 
+/// Cancels its token at the first progress.
+#[derive(Default)]
+struct Listener(tokio_util::sync::CancellationToken);
+
+impl Recorder for Listener {
+    fn progress(&self, _: String) {
+        self.0.cancel();
+    }
+
+    fn changed(&self, _: Vec<FileChange>, _: Vec<bytes::Bytes>) {}
+}
+
 struct Scratch(TempDir);
 
 impl Scratch {
@@ -44,7 +56,8 @@ impl Scratch {
             spool: self.0.path().join("spool").into(),
             archive: self.0.path().join("archive").into(),
             cancel: Default::default(),
-            progress: Arc::new(|_| ()),
+            environment: Arc::default(),
+            recorder: Arc::new(Listener::default()),
         }
     }
 

@@ -60,6 +60,9 @@ fn remarks(call: &Call, details: &Value) -> Vec<String> {
         (call.attempts.len() > 1).then(|| format!("{} attempts", call.attempts.len())),
         call.approved_by.as_ref().map(|name| format!("approved by {name}")),
         refused_by(call).map(|name| format!("refused by {name}")),
+        call.by_user.then(|| "by the user".into()),
+        (call.effect == Some(Effect::Supervised) && !call.changes.is_empty())
+            .then(|| format!("changed {}", text::count(call.changes.len(), "file"))),
         call.repeat.then(|| "repeats a call that was in doubt".into()),
         call.resolved
             .as_ref()
@@ -75,18 +78,21 @@ pub(crate) fn diff(reader: &Reader, call: &Call, cwd: &Path) -> Result<Option<St
     if let Some(patch) = details(call)["patch"].as_str() {
         return Ok(Some(patch.into()));
     }
+    let restored =
+        (call.tool == "undo").then(|| messages::arguments(&call.args)["blob"].as_str()?.parse().ok()).flatten();
     let written = (call.tool == "write").then(|| messages::arguments(&call.args)["content"].take());
     let of = |change: &FileChange| {
         let name = change.path.strip_prefix(cwd).unwrap_or(&change.path).to_string_lossy();
+        let new_blob = change.new_blob.or(restored);
         let stored = |digest: Option<blake3::Hash>| digest.map_or(Ok(Vec::new()), |digest| reader.blob(digest));
-        if !change.kept && change.before.is_some() {
-            return Ok(format!("{name}: its old content was too large to keep\n"));
+        if change.before.is_some() != change.old_blob.is_some()
+            || (written.is_none() && change.after.is_some() != new_blob.is_some())
+        {
+            return Ok(format!("{name}: its content was not kept\n"));
         }
-        let new = written
-            .as_ref()
-            .and_then(Value::as_str)
-            .map_or_else(|| stored(change.after), |content| Ok(content.into()))?;
-        let old = stored(change.before)?;
+        let new =
+            written.as_ref().and_then(Value::as_str).map_or_else(|| stored(new_blob), |content| Ok(content.into()))?;
+        let old = stored(change.old_blob)?;
         Ok(if old.contains(&0) || new.contains(&0) {
             format!("{name}: binary content changed\n")
         } else {
@@ -152,7 +158,7 @@ pub(crate) fn to_json(call: &Call, session: Uuid, diff: Option<String>, with_res
         "time": text::iso(call.at), "effect": effect_name(call), "attempts": attempts, "durationMs": duration(call, &details),
         "exitCode": details["exitCode"], "approvedBy": call.approved_by, "refusedBy": refused_by(call),
         "resolvedBy": call.resolved.as_ref().map(|(name, _)| name), "verdict": call.resolved.as_ref().map(|(_, verdict)| verdict),
-        "recovery": call.recovery(), "repeat": call.repeat, "mayHaveLostWrites": call.may_have_lost_writes,
+        "recovery": call.recovery(), "repeat": call.repeat, "byUser": call.by_user, "mayHaveLostWrites": call.may_have_lost_writes,
         "files": call.changes.iter().map(file).collect::<Value>()});
     object["args"] = messages::arguments(&call.args);
     if let Some(diff) = diff {
