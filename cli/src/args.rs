@@ -37,6 +37,9 @@ pub(crate) struct Cli {
     /// Keep sessions here instead of in $ONCELY_HOME/sessions
     #[arg(long, global = true, value_name = "DIR")]
     pub session_dir: Option<PathBuf>,
+    /// Keep configuration and state here instead of in $ONCELY_HOME
+    #[arg(long, global = true, value_name = "DIR")]
+    pub agent_dir: Option<PathBuf>,
     /// Print the version
     #[arg(short = 'v', short_alias = 'V', long, action = clap::ArgAction::Version)]
     version: (),
@@ -78,6 +81,13 @@ pub(crate) enum Command {
     Doctor,
     /// Kill a job in the middle and resume it; needs no key
     Demo,
+    /// Print the completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    Man,
 }
 
 #[derive(Args, Default)]
@@ -97,6 +107,15 @@ pub(crate) struct Prompting {
     /// Open or create this folder's session of this name. The same prompt again resumes an unfinished run
     #[arg(long, group = "which", value_name = "NAME", help_heading = "Session")]
     pub session_id: Option<String>,
+    /// Choose a session from a list
+    #[arg(short = 'r', long = "resume", group = "which", help_heading = "Session")]
+    pub pick: bool,
+    /// Go on in a copy of this session
+    #[arg(long, value_name = "SESSION", conflicts_with_all = ["newest", "session", "pick", "no_session", "request_id"], help_heading = "Session")]
+    pub fork: Option<String>,
+    /// Give the session a name
+    #[arg(short, long, help_heading = "Session")]
+    pub name: Option<String>,
     /// Keep nothing on disk, and so survive no crash
     #[arg(long, group = "which", conflicts_with_all = ["request_id", "detach"], help_heading = "Session")]
     pub no_session: bool,
@@ -142,6 +161,8 @@ pub(crate) enum Mode {
     Text,
     /// One JSON event per line
     Json,
+    /// Take JSON commands on stdin, and answer with responses and events
+    Rpc,
 }
 
 /// The flags that a run keeps across `resume`. They are journaled as JSON under these names.
@@ -159,6 +180,9 @@ pub(crate) struct Launch {
     /// off, minimal, low, medium, high, xhigh or max
     #[arg(long, value_name = "LEVEL", value_parser = named::<Thinking>, help_heading = "Model")]
     pub thinking: Option<Thinking>,
+    /// The models to cycle through (* matches any text)
+    #[arg(long, value_name = "PATTERNS", value_delimiter = ',', help_heading = "Model")]
+    pub models: Vec<String>,
     /// Models to turn to while the chosen one is failing
     #[arg(long, value_name = "MODELS", value_delimiter = ',', help_heading = "Model")]
     pub fallback: Vec<String>,
@@ -178,6 +202,9 @@ pub(crate) struct Launch {
     /// Offer no tools
     #[arg(long, help_heading = "Tools")]
     pub no_tools: bool,
+    /// Offer only tools from plugins and MCP servers
+    #[arg(long, help_heading = "Tools")]
+    pub no_builtin_tools: bool,
     /// Offer only tools that change nothing
     #[arg(long, help_heading = "Tools")]
     pub read_only: bool,
@@ -223,6 +250,36 @@ pub(crate) struct Launch {
     /// Run this shell command when the run is held, has failed or is done
     #[arg(long, value_name = "COMMAND")]
     pub notify: Option<String>,
+    /// Use this file or text in place of the system prompt
+    #[arg(long, value_name = "FILE|TEXT", help_heading = "Context")]
+    pub system_prompt: Option<String>,
+    /// Add this file or text to the system prompt
+    #[arg(long, value_name = "FILE|TEXT", help_heading = "Context")]
+    pub append_system_prompt: Vec<String>,
+    /// Leave out AGENTS.md and CLAUDE.md
+    #[arg(long, help_heading = "Context")]
+    pub no_context_files: bool,
+    /// Load this skill, or the skills in this folder
+    #[arg(long, value_name = "PATH", help_heading = "Context")]
+    pub skill: Vec<PathBuf>,
+    /// Load no skills but those of --skill
+    #[arg(long, help_heading = "Context")]
+    pub no_skills: bool,
+    /// Load this prompt template, or those in this folder
+    #[arg(long, value_name = "PATH", help_heading = "Context")]
+    pub prompt_template: Vec<PathBuf>,
+    /// Load no templates but those of --prompt-template
+    #[arg(long, help_heading = "Context")]
+    pub no_prompt_templates: bool,
+    /// Trust this project's own settings and resources, this once
+    #[arg(short, long, help_heading = "Context")]
+    pub approve: bool,
+    /// Leave this project's own settings and resources out
+    #[arg(long, conflicts_with = "approve", help_heading = "Context")]
+    pub no_approve: bool,
+    /// Settings that were changed for this session alone.
+    #[arg(skip)]
+    pub settings: Value,
 }
 
 impl Launch {

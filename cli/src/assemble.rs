@@ -1,28 +1,35 @@
 //! From flags, settings and a session's own past to an agent.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use oncely_engine::http::Endpoint;
 use oncely_engine::{Agent, Millis, ModelChoice, Rules, State, Store, Thinking, Uuid, glob};
-use oncely_tools::{Bash, Effect, Environment, Secrets, Tool, Tracked};
+use oncely_tools::{Bash, Effect, Environment, Secrets, Tool, Tracked, edit, find, grep, ls, read, write};
 
 use crate::args::Launch;
 use crate::config::models::{Models, Name, is_credential, without_scheme};
 use crate::config::settings::{CacheRetention, QueueMode, Settings, Timeout};
 use crate::config::{Home, locate};
-use crate::{Error, Result, environment};
+use crate::context::Resources;
+use crate::{Error, Result, environment, manual};
 
 const DEFAULT_TOOLS: [&str; 4] = ["read", "bash", "edit", "write"];
 
-const SYSTEM_PROMPT: &str = "You are a software engineer's agent, working in their project through tools. \
-Work on the task until it is done or you are truly blocked; nobody may be there to answer questions.
+/// What stands in for `bash` when that may not run.
+const SEARCH_TOOLS: [&str; 3] = ["grep", "find", "ls"];
+/// How many of the tools that [`tools`] gives are built in.
+const BUILT_IN: usize = 8;
 
-- Read a file before you change it. Prefer edit for changes and write for new files.
-- Check your work by running it, and report failures as they are.
-- If a call's outcome is reported as unknown, find out what it did before you repeat it.
-- Text in <oncely> tags comes from the program that runs you.
-- End with a brief answer that says what you did.";
+/// The key from `--api-key`. It belongs to the first provider that it is used for, and no other may see it.
+#[derive(Default)]
+pub(crate) struct ApiKey(pub Option<String>, pub OnceLock<String>);
+
+impl ApiKey {
+    fn for_provider(&self, provider: &str) -> Option<&str> {
+        self.0.as_deref().filter(|_| self.1.get_or_init(|| provider.into()) == provider)
+    }
+}
 
 /// What a session's journal says about how it was being run.
 #[derive(Clone, Default)]
@@ -53,26 +60,29 @@ impl Past {
 pub(crate) struct Assembly {
     pub agent: Agent,
     pub endpoint: Endpoint,
+    pub thinking: Thinking,
+    pub rules: Rules,
     pub notify: Option<String>,
+    pub resources: Resources,
     pub warnings: Vec<String>,
 }
 
-pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: Option<&str>, past: &Past) -> Result<Assembly> {
+pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Past) -> Result<Assembly> {
     if !past.cwd.is_dir() {
         return Err(Error::Usage(format!(
             "the session's workspace {} is gone; put it back to go on",
             past.cwd.display()
         )));
     }
-    let (settings, models) = (Settings::load(home, &past.cwd)?, Models::load(home)?);
+    let (settings, models) = (Settings::load(home, &past.cwd, launch)?, Models::load(home)?);
     let (name, thinking) = choose_model(&models, &settings, launch, past)?;
-    let connect = |name: &Name, key| {
-        let mut endpoint = models.endpoint(name, key)?;
+    let connect = |name: &Name| {
+        let mut endpoint = models.endpoint(name, api_key.for_provider(&name.provider))?;
         (endpoint.proxy, endpoint.long_cache) =
             (settings.http_proxy.clone(), settings.cache_retention == CacheRetention::Long);
         Ok::<_, Error>(endpoint)
     };
-    let endpoint = connect(&name, api_key)?;
+    let endpoint = connect(&name)?;
     let mut secrets = environment::secrets(Some(&models), &settings, launch)?;
     for (header, value) in endpoint
         .headers
@@ -81,13 +91,16 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: Option<&str>, past
     {
         secrets.add(header, without_scheme(value));
     }
+    api_key.0.iter().filter(|key| Secrets::looks_real(key)).for_each(|key| secrets.add("api-key", key));
+    let resources = Resources::load(home, &past.cwd, &settings, launch)?;
+    let system_prompt = String::from_utf8_lossy(&secrets.mask(resources.system_prompt.as_bytes())).into_owned();
     let environment = environment::environment(home, secrets, &settings, launch, past)?;
     let tools = tools(home, &settings, launch, past, &environment)?;
     let (mut agent, thinking) =
         (Agent::new(endpoint.clone()).environment(environment), endpoint.nearest_level(thinking));
     for pattern in if launch.fallback.is_empty() { &settings.fallback_models } else { &launch.fallback } {
         let (fallback, _) = models.find(pattern, None)?;
-        agent = agent.fallback(connect(&fallback, api_key.filter(|_| fallback.provider == name.provider))?);
+        agent = agent.fallback(connect(&fallback)?);
     }
     // Stored in full, so that it still means this model when the catalogue has changed.
     let launch = &Launch { model: Some(name.to_string()), thinking: Some(thinking), ..launch.clone() };
@@ -97,17 +110,29 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: Option<&str>, past
         .tools(tools)
         .tools(undo_tool(past))
         .only(&offered)
-        .system_prompt(system_prompt(&past.cwd))
+        .system_prompt(system_prompt)
         .thinking(thinking)
-        .rules(rules);
-    let warnings = models.unhonoured(&name.provider).into_iter().collect();
-    Ok(Assembly { agent, endpoint, notify: launch.notify.clone().or(settings.notify), warnings })
+        .rules(rules.clone());
+    let untrusted = settings.project.undecided().map(|folders| {
+        format!("left out {folders}, since this project is not trusted; add -a to trust it once, or -na to say no")
+    });
+    let left_out = untrusted.into_iter().chain(settings.warnings).chain(resources.warnings.iter().cloned());
+    let warnings = left_out.chain(models.unhonoured(&name.provider)).collect();
+    Ok(Assembly {
+        agent,
+        endpoint,
+        thinking,
+        rules,
+        notify: launch.notify.clone().or(settings.notify),
+        resources,
+        warnings,
+    })
 }
 
 /// For winding a run down, which must work whatever is wrong with the configuration.
 pub(crate) fn tools_only(home: &Home, past: &Past) -> Result<Agent> {
-    let (settings, models) = (Settings::load(home, &past.cwd).unwrap_or_default(), Models::load(home).ok());
     let launch = Launch::default().over(&past.rules.host);
+    let (settings, models) = (Settings::load(home, &past.cwd, &launch).unwrap_or_default(), Models::load(home).ok());
     let secrets = environment::secrets(models.as_ref(), &settings, &launch)
         .or_else(|_| environment::secrets(models.as_ref(), &Settings::default(), &Launch::default()))?;
     // The sandbox stays, so that an undo cannot be led outside it by a link that a command left.
@@ -159,8 +184,16 @@ fn tools(
     } else {
         Arc::new(bash)
     };
-    let built_in: [Arc<dyn Tool>; 4] =
-        [Arc::new(oncely_tools::read()), bash, Arc::new(oncely_tools::edit()), Arc::new(oncely_tools::write())];
+    let built_in: [Arc<dyn Tool>; BUILT_IN] = [
+        Arc::new(read()),
+        bash,
+        Arc::new(edit()),
+        Arc::new(write()),
+        Arc::new(grep()),
+        Arc::new(find()),
+        Arc::new(ls()),
+        Arc::new(manual::tool()),
+    ];
     Ok(built_in.into_iter().chain(home.tools.iter().cloned()).collect())
 }
 
@@ -178,8 +211,9 @@ fn offered(tools: &[Arc<dyn Tool>], settings: &Settings, launch: &Launch, rules:
     };
     // A rule for a misspelt tool would guard nothing.
     rules.policy.ask.iter().chain(&rules.policy.deny).try_for_each(|rule| matching(rule.tool()).map(drop))?;
-    let mut offered: Vec<&str> =
-        DEFAULT_TOOLS.into_iter().chain(names[DEFAULT_TOOLS.len()..].iter().copied()).collect();
+    let stand_ins = SEARCH_TOOLS.into_iter().filter(|_| rules.policy.read_only);
+    let built_in = DEFAULT_TOOLS.into_iter().chain(stand_ins).filter(|_| !launch.no_builtin_tools);
+    let mut offered: Vec<&str> = built_in.chain(names[BUILT_IN..].iter().copied()).collect();
     let excluded: Vec<_> = launch.exclude_tools.iter().map(|name| format!("-{name}")).collect();
     for list in
         settings.default_tools.iter().chain([&launch.tools, &excluded].into_iter().filter(|list| !list.is_empty()))
@@ -232,8 +266,4 @@ fn rules(settings: &Settings, launch: &Launch, past: &Past, model: &Name) -> Rul
     policy.deny.extend(set.deny.iter().chain(&launch.deny).cloned());
     policy.read_only |= set.read_only || launch.read_only;
     rules
-}
-
-fn system_prompt(cwd: &Path) -> String {
-    format!("{SYSTEM_PROMPT}\n\nWorking directory: {}", cwd.display())
 }

@@ -88,8 +88,8 @@ fn deliver(controller: &Controller, rest: &Rest, mode: Mode, labelled: bool, ann
             let label = if labelled { format!("{}: ", controller.handle()) } else { String::new() };
             text::print(format_args!("{label}{}\n", answer.strip_suffix('\n').unwrap_or(&answer)))
         }
-        Mode::Json if announced => Ok(()),
-        Mode::Json => {
+        Mode::Json | Mode::Rpc if announced => Ok(()),
+        Mode::Json | Mode::Rpc => {
             let (status, head) = (text::status_word(&rest.status, false), rest.head.hash.to_string());
             let settled = json!({"type": "agent_settled", "aborted": status == "cancelled", "status": status, "answer": rest.answer, "head": head});
             text::print(format_args!("{settled}\n"))

@@ -73,7 +73,7 @@ async fn admit(mut connection: tokio::net::UnixStream, token: String, controller
     let mut given = vec![0; token.len()];
     if connection.read_exact(&mut given).await.is_ok() && blake3::hash(&given) == blake3::hash(token.as_bytes()) {
         let (input, output) = connection.into_split();
-        controller::serve(controller, input, output, false).await;
+        controller::serve(controller, input, output, false).await.ok();
     }
 }
 

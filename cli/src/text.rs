@@ -42,8 +42,16 @@ pub(crate) fn shell_word(word: &str) -> Cow<'_, str> {
 
 /// Tells the person at stderr, if there still is one.
 pub(crate) fn say(message: impl Display) {
-    std::io::stderr().write_all(format!("oncely: {}\n", safe(&message.to_string())).as_bytes()).ok();
+    match &*LISTENER.lock().unwrap() {
+        Some(listener) => listener(message.to_string()),
+        None => drop(std::io::stderr().write_all(format!("oncely: {}\n", safe(&message.to_string())).as_bytes())),
+    }
 }
+
+type Listener = Box<dyn Fn(String) + Send>;
+
+/// Takes what [`say`] would print, while the interactive terminal has the screen.
+pub(crate) static LISTENER: std::sync::Mutex<Option<Listener>> = std::sync::Mutex::new(None);
 
 pub(crate) fn print(text: impl Display) -> Result<()> {
     let mut out = std::io::stdout().lock();

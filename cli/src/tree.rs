@@ -1,9 +1,13 @@
 //! The session tree, as labels.
 
+use std::collections::{HashMap, HashSet};
+
+use oncely_engine::store::Cursor;
 use oncely_engine::{Entry, Millis, Node, Record, Seq, label};
 use oncely_tools::Content;
 
-use crate::text;
+use crate::reader::Reader;
+use crate::{Result, text};
 
 const LABEL_CHARS: usize = 100;
 
@@ -39,4 +43,38 @@ impl Branch {
         };
         Some(Self { id, parent: *parent, at: *at, kind, label: text::brief(&label, LABEL_CHARS) })
     }
+}
+
+/// The nodes from the leaf to the root.
+pub(crate) fn current_path(reader: &Reader) -> Result<HashSet<Seq>> {
+    let (mut parents, mut leaf) = (HashMap::new(), None);
+    for entry in reader.entries()? {
+        match entry? {
+            (Cursor { seq, .. }, Entry { record: Record::Node { parent, .. }, .. }) => {
+                parents.insert(*leaf.insert(seq), parent.filter(|parent| *parent < seq));
+            }
+            (_, Entry { record: Record::Jumped(to), .. }) => leaf = to,
+            _ => {}
+        }
+    }
+    Ok(std::iter::successors(leaf, |node| *parents.get(node)?).collect())
+}
+
+/// The nodes worth choosing, depth first, each with its indentation. Only a fork indents.
+pub(crate) fn outline(branches: &[Branch]) -> Vec<(String, &Branch)> {
+    let (mut nearest, mut children) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+    for branch in branches {
+        let parent = branch.parent.and_then(|parent| *nearest.get(&parent)?);
+        nearest.insert(branch.id, if branch.kind == "setup" { parent } else { Some(branch.id) });
+        children.entry(parent).or_default().extend((branch.kind != "setup").then_some(branch));
+    }
+    let (mut rows, mut due) = (Vec::new(), vec![(None, 0, false)]);
+    while let Some((branch, depth, forks)) = due.pop() {
+        let indent = format!("{}{}", "│ ".repeat(depth - usize::from(forks)), if forks { "├ " } else { "" });
+        rows.extend(branch.map(|branch| (indent, branch)));
+        let next = children.remove(&branch.map(|branch: &Branch| branch.id)).unwrap_or_default();
+        let forks = next.len() > 1;
+        due.extend(next.into_iter().rev().map(|child| (Some(child), depth + usize::from(forks), forks)));
+    }
+    rows
 }

@@ -136,10 +136,14 @@ pub enum Record {
     },
     /// The session was taken elsewhere, and its workspace is now here.
     Moved(#[serde(with = "oncely_tools::sys::path_bytes")] PathBuf),
-    /// The user gave the session a name.
+    /// The user gave the session a name, or with an empty one took it away.
     Named(String),
     /// The conversation goes on from this node instead of from the newest.
     Jumped(Option<Seq>),
+    /// The user took back all queued messages.
+    Dequeued,
+    /// A model summarised the branch that is about to be left, at this cost.
+    BranchSummarised(Usage),
 }
 
 impl Record {
@@ -150,6 +154,7 @@ impl Record {
                 Some(reply.usage)
             }
             Self::Node { node: Node::Summary(summary), .. } => Some(summary.usage),
+            Self::BranchSummarised(usage) => Some(*usage),
             _ => None,
         }
     }

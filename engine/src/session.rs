@@ -9,8 +9,8 @@ use uuid::Uuid;
 use crate::driver::{Callback, Driver};
 use crate::machine::{Input, Machine};
 use crate::{
-    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Node, Record, Refusal, Seq, State,
-    Status, Submission, System, Usage,
+    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Node, Prompt, Record, Refusal, Seq,
+    State, Status, Submission, System, Usage,
 };
 
 /// A handle on a session that this process owns. Clones share it, and dropping the last one suspends it.
@@ -212,7 +212,12 @@ impl Session {
 
     /// Summarises the older part of the conversation now, with an optional `focus`.
     pub async fn compact(&self, focus: Option<String>) -> Result<(), Error> {
-        self.input(Input::Compact(focus)).await?;
+        self.summarising(Input::Compact(focus)).await
+    }
+
+    /// Waits for any summary that `input` asks for.
+    async fn summarising(&self, input: Input) -> Result<(), Error> {
+        self.input(input).await?;
         let error = self.ask(true, |driver| Ok(driver.machine.compaction_error.take())).await?;
         error.map_or(Ok(()), |why| Err(Refusal::NotCompacted(why).into()))
     }
@@ -230,10 +235,19 @@ impl Session {
         self.rest().await
     }
 
-    /// Continues the conversation from node `to`, or from its very start, with an optional `note` to the model.
-    /// The branch that is left stays in the journal and the audit.
-    pub async fn jump(&self, to: Option<Seq>, note: Option<String>) -> Result<(), Error> {
-        self.input(Input::Jump { context: Box::new(Context::at(&self.store, self.id, to)?), note }).await
+    /// Continues the conversation from node `to`, or from its very start. With `summarise`, the model gets a summary
+    /// of the branch that is left. That branch stays in the journal and the audit.
+    pub async fn jump(&self, to: Option<Seq>, summarise: bool) -> Result<(), Error> {
+        self.summarising(Input::Jump(Box::new(Context::at(&self.store, self.id, to)?), summarise)).await
+    }
+
+    /// Takes back the messages that are still queued.
+    pub async fn dequeue(&self) -> Result<Vec<Prompt>, Error> {
+        self.ask(false, |driver| {
+            let queued = driver.machine.state.queue.iter().map(|(_, prompt)| prompt.clone()).collect();
+            driver.step(Input::Dequeue).map(|_| queued)
+        })
+        .await
     }
 
     /// Names the session. It keeps any name that it was created under.

@@ -9,8 +9,8 @@ use crate::{Millis, Reply, State, Verdict, label};
 pub(crate) const NOT_RUN: &str = "Not run: the run was stopped before this call started.";
 pub(crate) const INTERRUPTED: &str = "Cancelled by the user.";
 pub(crate) const NEVER_STARTS: &str = "Not run: the tool failed to start again and again.";
-pub(crate) const CUT_OFF: &str = "Not run: your reply was cut off, so these arguments may be incomplete. \
-    Call the tool again, with less content at a time.";
+pub(crate) const CUT_OFF: &str = "Not run: your reply was cut off by a limit or a filter, so these arguments may be \
+    incomplete. Call the tool again, with less content at a time if it was long.";
 pub(crate) const CHECK_FIRST: &str = "Not run: an earlier, identical call may already have taken effect. \
     First check with a different call whether it did. Once you have seen that result you may repeat it.";
 pub(crate) const DENIED: &str = "Not run: the user's policy forbids this call. Do not try to get around it; \
@@ -101,4 +101,8 @@ pub(crate) fn summary_request(transcript: &str, focus: Option<&str>) -> String {
          ## Done (only what a result confirms)\n## Pending (in order)\n## Decisions and findings\n\
          Keep exact paths, names, commands and error messages. Be brief.{focus}"
     )
+}
+
+pub(crate) fn left_branch(summary: &str) -> String {
+    format!("The user tried another branch of this conversation and came back. Its effects may remain.\n\n{summary}")
 }

@@ -15,6 +15,8 @@ mod output;
 pub mod points;
 mod sandbox;
 mod schema;
+#[cfg(feature = "search")]
+mod search;
 mod secrets;
 pub mod sys;
 #[cfg(feature = "track")]
@@ -34,6 +36,8 @@ pub use function::{FnTool, ToolError};
 pub use output::{Content, Output};
 pub use sandbox::Sandbox;
 pub use schemars::{self, JsonSchema};
+#[cfg(feature = "search")]
+pub use search::{find, grep, ls};
 pub use secrets::Secrets;
 #[cfg(feature = "track")]
 pub use track::Tracked;

@@ -80,7 +80,7 @@ impl Findings {
 
 pub(super) fn run(home: &Home) -> Result<()> {
     let mut findings = Findings::default();
-    let settings = Settings::load(home, &home.cwd);
+    let settings = Settings::load(home, &home.cwd, &Launch::default());
     let unknown: Vec<_> =
         settings.iter().flat_map(|settings| settings.other.keys()).filter(|key| *key != "$schema").cloned().collect();
     let shell = settings.as_ref().ok().and_then(|settings| settings.shell_path.clone()).unwrap_or("bash".into());
@@ -121,7 +121,8 @@ fn check_models(home: &Home, models: &Models, findings: &mut Findings) {
         models.unhonoured(provider).filter(|_| models.is_own(provider)).inspect(|note| findings.add("note", note));
     }
     let past = Past { id: Uuid::nil(), cwd: home.cwd.clone(), folder: std::env::temp_dir(), ..Past::default() };
-    let assembled = assemble(home, &Launch::default(), None, &past);
+    let assembled = assemble(home, &Launch::default(), &Default::default(), &past);
+    assembled.iter().flat_map(|assembly| &assembly.resources.warnings).for_each(|note| findings.add("note", note));
     findings.check(assembled.map(|assembly| format!("the default model is {}", assembly.endpoint.info.id)));
     let auth = home.folder.join("auth.json");
     if is_shared(&auth) {

@@ -4,8 +4,10 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
+use ed25519_dalek::SigningKey;
 
 use crate::config::Home;
+use crate::pi::session_file;
 use crate::reader::Reader;
 use crate::{Error, Result, bundle, places, report, text};
 
@@ -28,12 +30,30 @@ pub(crate) struct Export {
 }
 
 #[derive(ValueEnum, Clone, Copy, Default)]
-enum Format {
+pub(crate) enum Format {
     /// Every record and kept file, for `verify` and `import`
     #[default]
     Bundle,
     /// A report that needs nothing but a browser
     Html,
+    /// A session file that Pi opens
+    Pi,
+}
+
+impl Format {
+    pub(crate) fn write(
+        self,
+        home: &Home,
+        reader: &Reader,
+        key: Option<&SigningKey>,
+        out: &mut dyn Write,
+    ) -> Result<()> {
+        match self {
+            Self::Bundle => bundle::write(reader, key, out),
+            Self::Html => report::write(home, reader, out),
+            Self::Pi => session_file::write(reader, out),
+        }
+    }
 }
 
 impl Export {
@@ -47,10 +67,8 @@ impl Export {
     pub(super) fn run(self, home: &Home) -> Result<()> {
         let reader = Reader::open(&places::find(home, self.session.as_deref())?)?;
         let key = self.sign.as_deref().map(bundle::signing_key).transpose()?;
-        let write = |out: &mut dyn Write| match if self.html { Format::Html } else { self.format } {
-            Format::Bundle => bundle::write(&reader, key.as_ref(), out),
-            Format::Html => report::write(home, &reader, out),
-        };
+        let format = if self.html { Format::Html } else { self.format };
+        let write = |out: &mut dyn Write| format.write(home, &reader, key.as_ref(), out);
         let Some(path) = &self.output else {
             let mut out = text::buffered_stdout();
             return write(&mut out).and_then(|()| out.flush().map_err(Error::output));

@@ -5,25 +5,28 @@ use std::io::Write;
 use std::sync::Arc;
 
 use clap::Args;
-use oncely_engine::{Event, State};
+use oncely_engine::{Event, Seq, State};
 use serde_json::{Value, json};
 
 use crate::config::Home;
 use crate::pi::Translator;
 use crate::reader::{Reader, Source};
-use crate::{Error, Result, places, progress, text};
+use crate::{Error, Result, places, progress, text, tree};
 
 const RESULT_LINES: usize = 8;
 /// How many earlier lines `watch` starts with.
 const RECENT_LINES: usize = 10;
 
-/// The events that the session's records amount to, as if it ran now.
-pub(crate) fn replay(reader: &Reader, mut each: impl FnMut(Value) -> Result<()>) -> Result<State> {
+/// The events that the session's records amount to, as if it ran now, each with the node that it belongs to.
+pub(crate) fn replay(reader: &Reader, mut each: impl FnMut(Option<Seq>, Value) -> Result<()>) -> Result<State> {
     let (mut translator, mut state) = (Translator::default(), State::default());
     for entry in reader.entries()? {
         let (cursor, entry) = entry?;
         state.apply(&entry);
-        translator.translate(Event::Committed(cursor, Arc::new(entry))).into_iter().try_for_each(&mut each)?;
+        translator
+            .translate(Event::Committed(cursor, Arc::new(entry)))
+            .into_iter()
+            .try_for_each(|event| each(state.context.leaf, event))?;
     }
     Ok(state)
 }
@@ -43,7 +46,11 @@ pub(crate) struct Show {
 impl Show {
     pub(super) fn run(self, home: &Home) -> Result<()> {
         let (reader, mut out) = (Reader::open(&places::find(home, self.session.as_deref())?)?, text::buffered_stdout());
-        let state = replay(&reader, |event| {
+        let path = tree::current_path(&reader)?;
+        let state = replay(&reader, |node, event| {
+            if node.is_some_and(|node| !path.contains(&node)) {
+                return Ok(());
+            }
             let shown = if self.json {
                 (event["type"] == "message_end").then(|| event["message"].to_string())
             } else {
@@ -125,7 +132,7 @@ impl Watch {
             owner.ask(json!({"type": "subscribe", "sessionId": reader.id}))?;
         }
         let mut recent = VecDeque::new();
-        let state = replay(&reader, |event| {
+        let state = replay(&reader, |_, event| {
             recent.extend(progress::line(&event, true).filter(|_| !self.json));
             recent.drain(..recent.len().saturating_sub(RECENT_LINES));
             Ok(())

@@ -14,6 +14,7 @@ pub(crate) mod sessions;
 pub(crate) mod undo;
 pub(crate) mod verify;
 
+use clap::CommandFactory;
 use oncely_engine::Decision;
 
 use crate::Result;
@@ -44,5 +45,16 @@ pub(crate) async fn dispatch(cli: Cli, home: Home) -> Result<()> {
         Some(Command::Rm(command)) => command.run(&home),
         Some(Command::Doctor) => doctor::run(&home),
         Some(Command::Demo) => demo::run(),
+        Some(Command::Completions { shell }) => generated(|out| {
+            clap_complete::generate(shell, &mut Cli::command(), "oncely", out);
+            Ok(())
+        }),
+        Some(Command::Man) => generated(|out| clap_mangen::Man::new(Cli::command()).render(out)),
     }
+}
+
+fn generated(write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> Result<()> {
+    let mut text = Vec::new();
+    write(&mut text).map_err(crate::Error::output)?;
+    crate::text::print(String::from_utf8_lossy(&text))
 }

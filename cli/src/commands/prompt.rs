@@ -1,22 +1,53 @@
 //! `oncely [flags] [@file...] [message...]`.
 
+use std::io::IsTerminal;
+
 use oncely_engine::{Delivery, End, State, Submission};
+use oncely_tools::Content;
 
 use super::resume;
-use crate::args::Prompting;
+use crate::args::{Mode, Prompting};
 use crate::config::Home;
-use crate::controller::{Controller, Target};
-use crate::headless::{self, Start};
-use crate::{Error, Result, input, places};
+use crate::controller::{self, Controller, Target};
+use crate::headless::{self, Signals, Start};
+use crate::{Error, Result, input, places, terminal};
 
 pub(super) async fn run(args: Prompting, home: Home) -> Result<()> {
-    let messages = input::messages(&args.words, &home.cwd, true)?;
-    if messages.is_empty() {
-        return Err(Error::Usage(
-            "there is no prompt; give one as an argument or on stdin, or go on with `oncely resume`".into(),
-        ));
+    let at_terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
+    let interactive =
+        at_terminal && args.run.mode == Mode::Text && !args.print && !args.run.detach && args.request_id.is_none();
+    let rpc = args.run.mode == Mode::Rpc;
+    let mut messages = input::messages(&args.words, &home.cwd, !rpc)?;
+    let misuse = match () {
+        () if args.pick && !interactive => Some("-r needs the interactive terminal; use --session or -c"),
+        () if rpc && !messages.is_empty() => Some("--mode rpc takes its prompts as commands on stdin"),
+        () if !rpc && !interactive && messages.is_empty() => {
+            Some("there is no prompt; give one as an argument or on stdin, or go on with `oncely resume`")
+        }
+        () => None,
+    };
+    misuse.map_or(Ok(()), |why| Err(Error::Usage(why.into())))?;
+    let target = match &args.fork {
+        Some(session) => controller::fork(&home, session, args.session_id.clone()).await?,
+        None => target(&args, &home)?,
+    };
+    let controller = Controller::open(home, target, args.run.api_key.clone()).await?;
+    if let Some(name) = &args.name {
+        controller.session().rename(name.trim()).await?;
     }
-    let controller = Controller::open(home.clone(), target(&args, &home)?, args.run.api_key.clone()).await?;
+    if interactive || rpc {
+        if controller.read(|state| state.seq > 0).await? {
+            controller.listen();
+        }
+        let result =
+            if rpc { serve_rpc(&controller, &args).await } else { terminal::run(&controller, &args, messages).await };
+        controller.close().await;
+        return result;
+    }
+    if messages.iter().any(|message| Content::text_of(message).starts_with('/')) {
+        controller.configure(&args.run.launch, false).await?;
+        messages = controller.assembly().expect("it was just built").resources.expand_all(messages);
+    }
     let submission = Submission { messages, delivery: Delivery::Replace, request_id: args.request_id };
     let start = controller.read(|state| start(state, submission)).await?;
     let Start::Submit(submission) = start else { return resume::go_on(&controller, &args.run, false).await };
@@ -26,6 +57,20 @@ pub(super) async fn run(args: Prompting, home: Home) -> Result<()> {
         return resume::detach(&controller, &args.run).await;
     }
     headless::drive(&controller, Start::Submit(submission), args.run.mode, false).await
+}
+
+async fn serve_rpc(controller: &Controller, args: &Prompting) -> Result<()> {
+    let mut signals = Signals::catch()?;
+    controller.start_with(&args.run.launch).await?;
+    tokio::select! {
+        result = controller::serve(controller.clone(), tokio::io::stdin(), tokio::io::stdout(), true) => result,
+        signal = signals.next() => {
+            if matches!(signal, Error::Cancelled(_)) {
+                controller.stop().await?;
+            }
+            Err(signal)
+        }
+    }
 }
 
 fn target(args: &Prompting, home: &Home) -> Result<Target> {

@@ -5,12 +5,12 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use clap::Args;
-use oncely_engine::{End, State, Status, store};
+use oncely_engine::{End, Status, store};
 use tokio::task::JoinSet;
 
 use crate::args::{Mode, RunFlags};
 use crate::config::Home;
-use crate::controller::{Controller, Target};
+use crate::controller::{Controller, Target, has_work};
 use crate::headless::{self, Start};
 use crate::{Error, Result, places, text};
 
@@ -33,6 +33,11 @@ impl Resume {
             (self.run.api_key, self.run.launch) =
                 serde_json::from_str(&handover).map_err(|error| Error::Usage(error.to_string()))?;
         }
+        if self.run.mode == Mode::Rpc {
+            return Err(Error::Usage(
+                "start `oncely --mode rpc --session SESSION` and send it the command `resume`".into(),
+            ));
+        }
         if self.all {
             return all(home, self.run).await;
         }
@@ -43,9 +48,6 @@ impl Resume {
 
 pub(super) async fn go_on(controller: &Controller, flags: &RunFlags, labelled: bool) -> Result<()> {
     // A stored answer needs no model, and so no key.
-    let has_work = |state: &State| {
-        !state.queue.is_empty() || state.batch.is_some() || state.run.as_ref().is_some_and(|run| run.is_resumable())
-    };
     let (has_work, undelivered) =
         controller.read(move |state| (has_work(state), state.run.as_ref().is_some_and(|run| !run.delivered))).await?;
     if has_work || undelivered {

@@ -25,7 +25,7 @@ impl Sessions {
         let mut out = text::buffered_stdout();
         let width = listed
             .iter()
-            .filter_map(|session| Some(session.listing.header.name.as_ref()?.chars().count()))
+            .filter_map(|session| Some(name_of(&session.listing)?.chars().count()))
             .max()
             .unwrap_or(0)
             .clamp(4, 30);
@@ -44,7 +44,7 @@ impl Sessions {
             let written = if self.json {
                 writeln!(out, "{}", to_json(session))
             } else {
-                let (id, name) = (text::short(header.id), text::brief(header.name.as_deref().unwrap_or("-"), 60));
+                let (id, name) = (text::short(header.id), text::brief(name_of(listing).unwrap_or("-"), 60));
                 let (status, updated, cost) = (
                     text::status_word(&listing.status, *driven),
                     text::local_time(listing.updated),
@@ -68,6 +68,10 @@ impl Sessions {
     }
 }
 
+pub(crate) fn name_of(listing: &oncely_engine::Listing) -> Option<&str> {
+    listing.label.as_deref().or(listing.header.name.as_deref())
+}
+
 /// Names each store that could not be read, and fails if there was one.
 pub(super) fn all_read(mut problems: Vec<Error>) -> Result<()> {
     let last = problems.pop();
@@ -77,7 +81,7 @@ pub(super) fn all_read(mut problems: Vec<Error>) -> Result<()> {
 
 pub(crate) fn to_json(Listed { path, listing, driven }: &Listed) -> Value {
     let header = &listing.header;
-    json!({"id": header.id, "name": header.name, "cwd": header.cwd.to_string_lossy(), "status": text::status_word(&listing.status, *driven),
+    json!({"id": header.id, "name": name_of(listing), "cwd": header.cwd.to_string_lossy(), "status": text::status_word(&listing.status, *driven),
         "created": text::iso(listing.created), "updated": text::iso(listing.updated), "cost": listing.cost, "inDoubt": listing.doubts,
         "prompt": listing.title, "parent": header.parent, "path": path.to_string_lossy()})
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod catalogue;
 pub(crate) mod models;
+pub(crate) mod project;
 pub(crate) mod settings;
 pub(crate) mod values;
 
@@ -9,6 +10,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use jsonc_parser::cst::{CstInputValue, CstRootNode};
 use oncely_tools::Tool;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -20,17 +22,21 @@ use crate::{Error, Result};
 pub(crate) struct Home {
     pub folder: PathBuf,
     pub cwd: PathBuf,
-    session_dir: Option<PathBuf>,
+    pub session_dir: Option<PathBuf>,
     /// Tools on top of the built-in ones.
     pub tools: Vec<Arc<dyn Tool>>,
 }
 
 impl Home {
-    pub(crate) fn find(session_dir: Option<PathBuf>, tools: Vec<Arc<dyn Tool>>) -> Result<Self> {
+    pub(crate) fn find(
+        folder: Option<PathBuf>,
+        session_dir: Option<PathBuf>,
+        tools: Vec<Arc<dyn Tool>>,
+    ) -> Result<Self> {
         let cwd = std::env::current_dir()
             .map_err(|error| Error::Usage(format!("the current folder cannot be used: {error}")))?;
         let chosen = std::env::var_os("ONCELY_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let folder = chosen.or_else(|| Some(std::env::home_dir()?.join(".oncely")));
+        let folder = folder.or(chosen).or_else(|| Some(std::env::home_dir()?.join(".oncely")));
         let folder = folder.ok_or_else(|| Error::Usage("there is no home folder; set ONCELY_HOME".into()))?;
         Ok(Self { folder: locate(&cwd, &folder), session_dir: session_dir.map(|dir| locate(&cwd, &dir)), cwd, tools })
     }
@@ -104,4 +110,36 @@ pub(crate) fn merge(base: &mut Value, top: &Value) {
         _ if top.is_null() => {}
         _ => base.clone_from(top),
     }
+}
+
+/// Sets one top-level key of a private JSON file, and keeps its comments and layout.
+pub(crate) fn update_json(path: &Path, key: &str, value: Value) -> Result<()> {
+    fn input(value: Value) -> CstInputValue {
+        match value {
+            Value::Null => CstInputValue::Null,
+            Value::Bool(truth) => truth.into(),
+            Value::Number(number) => CstInputValue::Number(number.to_string()),
+            Value::String(text) => text.into(),
+            Value::Array(items) => CstInputValue::Array(items.into_iter().map(input).collect()),
+            Value::Object(fields) => {
+                CstInputValue::Object(fields.into_iter().map(|(key, value)| (key, input(value))).collect())
+            }
+        }
+    }
+    let text = read_text(path)?.unwrap_or_default();
+    parse_json::<serde_json::Map<String, Value>>(path, &text)?;
+    let root = CstRootNode::parse(&text, &Default::default()).expect("it was just parsed");
+    let object = root.object_value_or_set();
+    match object.get(key) {
+        Some(field) => field.set_value(input(value)),
+        None => drop(object.append(key, input(value))),
+    }
+    write_private(path, root.to_string().as_bytes())
+}
+
+/// Writes a file of the home folder.
+pub(crate) fn write_private(path: &Path, content: &[u8]) -> Result<()> {
+    let failed = || Error::io(format!("write {}", path.display()));
+    oncely_engine::store::create_private_folder(path.parent().unwrap_or(path)).map_err(failed())?;
+    crate::commands::export::write_whole(path, |out| out.write_all(content).map_err(failed()))
 }

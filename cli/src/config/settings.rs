@@ -3,12 +3,28 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use oncely_engine::{Compaction, Millis, OnDoubt, Policy, Thinking};
+use oncely_engine::{Compaction, Millis, OnDoubt, Policy, Thinking, glob};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Home, read_checked};
+use super::project::{Project, Trust};
+use super::{Home, locate, merge, read_checked};
+use crate::args::Launch;
 use crate::{Error, Result};
+
+const PATH_LISTS: [&str; 2] = ["skills", "prompts"];
+/// The model can write a project's files, so these are not a project's to set.
+const USER_ONLY: [&str; 9] = [
+    "defaultProjectTrust",
+    "sessionDir",
+    "httpProxy",
+    "sandbox",
+    "shellLauncher",
+    "notify",
+    "secrets",
+    "limits",
+    "externalEditor",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -36,6 +52,20 @@ pub(crate) struct Settings {
     pub sandbox: SandboxSettings,
     pub shell_launcher: Vec<String>,
     pub secrets: Vec<String>,
+    default_project_trust: Trust,
+    pub enabled_models: Vec<String>,
+    pub skills: Paths,
+    pub prompts: Paths,
+    pub theme: Option<String>,
+    pub external_editor: Option<String>,
+    pub hide_thinking_block: bool,
+    pub quiet_startup: Value,
+    pub branch_summary: BranchSummary,
+    #[serde(skip)]
+    pub project: Project,
+    /// What was left out, and why.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
     #[serde(rename = "sessionDir")]
     _session_dir: Option<PathBuf>,
     /// Keys that mean nothing to Oncely.
@@ -43,7 +73,28 @@ pub(crate) struct Settings {
     pub other: Map<String, Value>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct BranchSummary {
+    pub skip_prompt: bool,
+}
+
+/// Files and folders to load, and with `!GLOB` or `-PATH` those to leave out.
+#[derive(Default, Deserialize)]
+pub(crate) struct Paths(Vec<String>);
+
+impl Paths {
+    pub(crate) fn included(&self) -> impl Iterator<Item = PathBuf> {
+        self.0.iter().filter(|entry| !entry.starts_with(['!', '-'])).map(PathBuf::from)
+    }
+
+    pub(crate) fn keeps(&self, path: &Path) -> bool {
+        let matches = |pattern: &str| path.ancestors().any(|path| glob(pattern, &path.to_string_lossy()));
+        !self.0.iter().filter_map(|entry| entry.strip_prefix(['!', '-'])).any(matches)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, serde::Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum QueueMode {
     #[default]
@@ -137,10 +188,54 @@ fn nothing_else<'de, D: serde::Deserializer<'de>>(rest: D) -> Result<(), D::Erro
 }
 
 impl Settings {
-    pub(crate) fn load(home: &Home, _cwd: &Path) -> Result<Self> {
-        let path = home.folder.join("settings.json");
-        let settings = read_checked::<Self>(&path)?;
-        let parsed = serde_json::from_value::<Option<Self>>(settings);
-        parsed.map(Option::unwrap_or_default).map_err(|error| Error::Usage(format!("{}: {error}", path.display())))
+    pub(crate) fn load(home: &Home, cwd: &Path, launch: &Launch) -> Result<Self> {
+        let mut merged = Self::read(&home.folder)?;
+        let trust = Trust::deserialize(&merged["defaultProjectTrust"]).unwrap_or_default();
+        let (project, mut warnings) = (Project::at(home, cwd, launch, trust)?, Vec::new());
+        if let Some(folder) = project.folder() {
+            let refused = add_project(&mut merged, Self::read(folder)?).join(", ");
+            let warning =
+                format!("left out of {}/settings.json, since only your own may set it: {refused}", folder.display());
+            warnings.extend(Some(warning).filter(|_| !refused.is_empty()));
+        }
+        merge(&mut merged, &launch.settings);
+        let parsed = serde_json::from_value(merged).map_err(|error| Error::Usage(format!("settings.json: {error}")))?;
+        Ok(Self { project, warnings, ..parsed })
     }
+
+    /// The settings in `folder`, with their paths made absolute.
+    fn read(folder: &Path) -> Result<Value> {
+        let mut settings = Value::Object(Map::new());
+        merge(&mut settings, &read_checked::<Self>(&folder.join("settings.json"))?);
+        for list in PATH_LISTS {
+            for entry in settings.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+                let written = entry.as_str().unwrap_or_default();
+                let place =
+                    |path: &str| locate(folder, path.as_ref()).components().collect::<PathBuf>().display().to_string();
+                *entry = Value::from(match written.split_at_checked(1) {
+                    Some(("!", pattern)) => format!("!*{}", pattern.trim_start_matches(['*', '/'])),
+                    Some(("-", path)) => format!("-{}", place(path)),
+                    _ => place(written.trim_start_matches('+')),
+                });
+            }
+        }
+        Ok(settings)
+    }
+}
+
+/// Lists add up and a policy can only get stricter. Gives the keys that were refused.
+fn add_project(user: &mut Value, mut project: Value) -> Vec<&'static str> {
+    let take = |object: &mut Value, key: &str| object.as_object_mut().and_then(|fields| fields.shift_remove(key));
+    let mut refused: Vec<_> = USER_ONLY.into_iter().filter(|key| take(&mut project, key).is_some()).collect();
+    let join = |first: &mut Value, second: &Value| {
+        *first = [&*first, second].into_iter().filter_map(Value::as_array).flatten().cloned().collect();
+    };
+    PATH_LISTS.into_iter().for_each(|list| join(&mut project[list], &user[list]));
+    if let Some(policy) = project.get_mut("policy") {
+        refused.extend(take(policy, "allow").map(|_| "policy.allow"));
+        ["ask", "deny"].into_iter().for_each(|list| join(&mut policy[list], &user["policy"][list]));
+        policy["readOnly"] = (policy["readOnly"] == true || user["policy"]["readOnly"] == true).into();
+    }
+    merge(user, &project);
+    refused
 }

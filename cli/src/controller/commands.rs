@@ -1,23 +1,95 @@
-//! The RPC commands.
+//! The RPC commands: Pi's, then our own.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oncely_engine::store::{Cursor, Digest};
-use oncely_engine::{Admission, Answer, Decision, Delivery, Listing, Submission, Uuid, Verdict};
+use oncely_engine::{
+    Admission, Answer, CallState, Decision, Delivery, Listing, Said, Seq, State, Status, Submission, Thinking, Uuid,
+    Verdict,
+};
 use oncely_tools::{Content, images};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Controller;
+use super::{Controller, Target};
+use crate::commands::export::{self, Format};
+use crate::config::settings::QueueMode;
+use crate::pi::messages;
 use crate::reader::{Page, unbase64};
+use crate::undo::Scope;
 use crate::{Error, Result};
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 enum Command {
-    Ping,
+    Prompt {
+        streaming_behavior: Option<WhileBusy>,
+        #[serde(flatten)]
+        message: Message,
+    },
     Steer(Message),
     FollowUp(Message),
     Abort,
+    AbortBash,
+    AbortRetry,
+    ClearQueue,
+    Compact {
+        custom_instructions: Option<String>,
+    },
+    Bash {
+        command: String,
+        exclude_from_context: Option<bool>,
+    },
+    NewSession,
+    SwitchSession {
+        session_path: String,
+    },
+    Fork {
+        entry_id: String,
+    },
+    Clone,
+    SetSessionName {
+        name: String,
+    },
+    SetModel {
+        provider: Option<String>,
+        model_id: String,
+    },
+    CycleModel,
+    SetThinkingLevel {
+        level: Thinking,
+    },
+    CycleThinkingLevel,
+    SetSteeringMode {
+        mode: QueueMode,
+    },
+    SetFollowUpMode {
+        mode: QueueMode,
+    },
+    SetAutoCompaction {
+        enabled: bool,
+    },
+    SetAutoRetry {
+        enabled: bool,
+    },
+    GetState,
+    GetSessionStats,
+    GetMessages,
+    GetEntries {
+        since: Option<String>,
+    },
+    GetForkMessages,
+    GetLastAssistantText,
+    GetCommands,
+    GetAvailableModels,
+    GetAvailableThinkingLevels,
+    ExportHtml {
+        output_path: Option<String>,
+    },
+
+    Ping,
+    Resume,
+    Reload,
+    Audit,
     Resolve {
         verdict: Verdict,
         #[serde(flatten)]
@@ -25,6 +97,14 @@ enum Command {
     },
     Approve(Reply),
     Deny(Reply),
+    Navigate {
+        target_id: Option<String>,
+        summarize: Option<bool>,
+    },
+    Undo {
+        call: Option<String>,
+        since: Option<String>,
+    },
     GetListings,
     GetRecords {
         session_id: Uuid,
@@ -34,6 +114,15 @@ enum Command {
         session_id: Uuid,
         digest: Digest,
     },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum WhileBusy {
+    Steer,
+    FollowUp,
 }
 
 #[derive(Deserialize)]
@@ -56,40 +145,117 @@ struct Reply {
     note: Option<String>,
 }
 
+fn node(entry_id: &str) -> Result<Seq> {
+    Seq::from_str_radix(entry_id, 16).map_err(|_| Error::Usage(format!("Entry not found: {entry_id}")))
+}
+
 impl Controller {
     /// Carries out one command and gives its response's data.
-    pub(crate) async fn command(&self, command: &Value) -> Result<Value> {
-        let command =
-            Command::deserialize(command).map_err(|error| Error::Usage(format!("invalid command: {error}")))?;
+    pub(crate) async fn command(&self, json: &Value) -> Result<Value> {
+        use Command::*;
+        let command = Command::deserialize(json).map_err(|error| Error::Usage(format!("invalid command: {error}")))?;
         let (session, store) = (self.session(), self.session().store().clone());
+        let (nothing, switched) = (|()| Value::Null, |()| json!({"cancelled": false}));
         match command {
-            Command::Ping => Ok(Value::Null),
-            Command::Steer(message) => self.send(message, Delivery::Steer).await,
-            Command::FollowUp(message) => self.send(message, Delivery::FollowUp).await,
-            Command::Abort => {
-                session.cancel().await?;
-                // The owner may close the session as soon as it is at rest.
-                session.rest().await.ok();
-                Ok(Value::Null)
+            Prompt { streaming_behavior, message } => self.prompt(message, streaming_behavior).await,
+            Steer(message) => self.send(message, Delivery::Steer).await,
+            FollowUp(message) => self.send(message, Delivery::FollowUp).await,
+            Abort => self.abort_if(|_| true).await,
+            AbortBash => self.abort_if(|state| state.batch.as_ref().is_some_and(|batch| batch.by_user)).await,
+            AbortRetry => self.abort_if(|state| matches!(state.status(), Status::Waiting(_))).await,
+            ClearQueue => {
+                let queued = session.dequeue().await?;
+                let texts = |steering| {
+                    let wanted = queued.iter().filter(|prompt| (prompt.delivery == Delivery::Steer) == steering);
+                    wanted.map(|prompt| Content::text_of(&prompt.content)).collect::<Value>()
+                };
+                Ok(json!({"steering": texts(true), "followUp": texts(false)}))
             }
-            Command::Resolve { verdict, reply } => self.answer(Decision::Resolve(verdict), reply).await,
-            Command::Approve(reply) => self.answer(Decision::Approve, reply).await,
-            Command::Deny(reply) => self.answer(Decision::Deny, reply).await,
-            Command::GetListings => Ok(json!(Listing::all(&store)?)),
-            Command::GetRecords { session_id, after } => Ok(json!(Page::read(&store, session_id, after)?)),
-            Command::GetBlob { session_id, digest } => {
+            Compact { custom_instructions } => self.compact(custom_instructions).await,
+            Bash { command, exclude_from_context } => self.bash(command, exclude_from_context != Some(true)).await,
+            NewSession => self.switch_to_new().await.map(switched),
+            SwitchSession { session_path } => {
+                self.switch(Target::Existing(self.find(&session_path).await?)).await.map(switched)
+            }
+            Fork { entry_id } => {
+                let message = self.fork_messages().await?.into_iter().find(|message| message["entryId"] == *entry_id);
+                self.switch_to_fork(Some(node(&entry_id)?)).await?;
+                Ok(json!({"text": message.unwrap_or_default()["text"], "cancelled": false}))
+            }
+            Clone => self.switch_to_fork(None).await.map(switched),
+            SetSessionName { name } => Ok(session.rename(name.trim()).await.map(|()| self.listen()).map(nothing)?),
+            SetModel { provider, model_id } => self.set_model(provider, model_id).await,
+            CycleModel => self.cycle_model().await,
+            SetThinkingLevel { level } => self.set_thinking(level).await.map(|_| Value::Null),
+            CycleThinkingLevel => self.cycle_thinking().await,
+            SetSteeringMode { mode } => self.set(json!({"steeringMode": mode})).await,
+            SetFollowUpMode { mode } => self.set(json!({"followUpMode": mode})).await,
+            SetAutoCompaction { enabled } => self.set(json!({"compaction": {"enabled": enabled}})).await,
+            SetAutoRetry { enabled } => self.set(json!({"retry": {"enabled": enabled}})).await,
+            GetState => self.state().await,
+            GetSessionStats => self.stats().await,
+            GetMessages => Ok(json!({"messages": self.messages(usize::MAX).await?})),
+            GetEntries { since } => {
+                self.entries(since).await.map(|(entries, leaf)| json!({"entries": entries, "leafId": leaf}))
+            }
+            GetForkMessages => Ok(json!({"messages": self.fork_messages().await?})),
+            GetLastAssistantText => self.last_assistant_text().await,
+            GetCommands => Ok(json!({"commands": self.reload().await?.resources.commands()})),
+            GetAvailableModels => self.available_models(),
+            GetAvailableThinkingLevels => Ok(json!({"levels": self.reload().await?.endpoint.levels()})),
+            ExportHtml { output_path } => Ok(json!({"path": self.export(output_path, Format::Html).await?})),
+
+            Ping => Ok(Value::Null),
+            Resume => {
+                self.reload().await?;
+                Ok(session.resume().await.map(nothing)?)
+            }
+            Reload => self.reload().await.map(|_| Value::Null),
+            Audit => self.audit().await,
+            Resolve { verdict, reply } => self.answer(Decision::Resolve(verdict), reply).await,
+            Approve(reply) => self.answer(Decision::Approve, reply).await,
+            Deny(reply) => self.answer(Decision::Deny, reply).await,
+            Navigate { target_id, summarize } => Ok(session
+                .jump(target_id.as_deref().map(node).transpose()?, summarize == Some(true))
+                .await
+                .map(nothing)?),
+            Undo { call, since } => {
+                let scope = call.map(Scope::Call).or(since.map(Scope::Since));
+                let scope = scope
+                    .ok_or_else(|| Error::Usage("undo needs the key of a `call`, or of one to undo `since`".into()))?;
+                self.undo(&scope, false).await.map(|(report, failures)| json!({"report": report, "failures": failures}))
+            }
+            GetListings => Ok(json!(Listing::all(&store)?)),
+            GetRecords { session_id, after } => Ok(json!(Page::read(&store, session_id, after)?)),
+            GetBlob { session_id, digest } => {
                 Ok(BASE64_STANDARD.encode(store.blob(session_id.as_u128(), digest)?).into())
             }
+            Unknown => Err(Error::Usage(format!("Unknown command: {}", json["type"].as_str().unwrap_or_default()))),
         }
     }
 
+    async fn prompt(&self, message: Message, while_busy: Option<WhileBusy>) -> Result<Value> {
+        let delivery = match (self.session().activity().await?.0, while_busy) {
+            (true, Some(WhileBusy::Steer)) => Delivery::Steer,
+            (true, Some(WhileBusy::FollowUp)) => Delivery::FollowUp,
+            // Clients match Pi's opening words.
+            (true, None) => {
+                return Err(Error::Busy(
+                    "Agent is already processing. To queue the message, set streamingBehavior to steer or followUp."
+                        .into(),
+                ));
+            }
+            (false, _) => self.reload().await.map(|_| Delivery::Replace)?,
+        };
+        self.send(message, delivery).await
+    }
+
     async fn send(&self, Message { message, images, request_id }: Message, delivery: Delivery) -> Result<Value> {
-        let mut content = vec![Content::Text(message)];
+        let expanded = self.assembly().and_then(|assembly| assembly.resources.expand(&message));
+        let mut content = vec![Content::Text(expanded.unwrap_or(message))];
         for image in images.unwrap_or_default() {
-            content.push(
-                images::fit(&unbase64(&image.data)?[..])
-                    .map_err(|error| Error::Usage(format!("cannot use an image: {error}")))?,
-            );
+            let image = images::fit(&unbase64(&image.data)?[..]);
+            content.push(image.map_err(|error| Error::Usage(format!("cannot use an image: {error}")))?);
         }
         let admission = self.session().submit(Submission { messages: vec![content], delivery, request_id }).await?;
         self.listen();
@@ -99,6 +265,49 @@ impl Controller {
             Admission::Repeated => "handled",
         };
         Ok(json!({"disposition": disposition}))
+    }
+
+    async fn abort_if(&self, applies: fn(&State) -> bool) -> Result<Value> {
+        if self.read(applies).await? {
+            self.session().cancel().await?;
+            // The owner may close the session as soon as it is at rest.
+            self.session().rest().await.ok();
+        }
+        Ok(Value::Null)
+    }
+
+    async fn compact(&self, focus: Option<String>) -> Result<Value> {
+        self.stop().await?;
+        self.session().compact(focus).await?;
+        let look = |State { context, .. }: &State| match context.turns.first().map(|turn| &turn.said) {
+            Some(Said::Summary(summary)) => {
+                let mut result = messages::compaction(summary);
+                result["estimatedTokensAfter"] = context.tokens().into();
+                result
+            }
+            _ => Value::Null,
+        };
+        self.read(look).await
+    }
+
+    async fn bash(&self, command: String, told: bool) -> Result<Value> {
+        if self.assembly().is_none() {
+            self.configure_for_winding_down().await?;
+        }
+        let outcomes = self.act(vec![("bash".into(), json!({"command": command}))], told).await?;
+        let (_, outcome) =
+            outcomes.first().ok_or_else(|| Error::Held("the command has no result yet; see the audit".into()))?;
+        let details = messages::details(&outcome.output).unwrap_or_default();
+        Ok(json!({"output": outcome.output.as_text(), "exitCode": details["exitCode"],
+            "cancelled": outcome.state == CallState::Cancelled, "truncated": details["truncated"] == true}))
+    }
+
+    /// Gives the path that was written.
+    pub(crate) async fn export(&self, path: Option<String>, format: Format) -> Result<String> {
+        let path = path.unwrap_or_else(|| format!("oncely-{}.html", crate::text::short(self.header().id)));
+        let reader = self.reader().await?.ok_or_else(|| Error::Usage("the session is still empty".into()))?;
+        let target = crate::config::locate(&self.home().cwd, path.as_ref());
+        export::write_whole(&target, |out| format.write(self.home(), &reader, None, out)).map(|()| path)
     }
 
     async fn answer(&self, decision: Decision, Reply { key, by, note }: Reply) -> Result<Value> {

@@ -5,57 +5,140 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWrite
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::Controller;
-use crate::pi::Feed;
-use crate::{Error, Result};
+use super::{Controller, Follower, queries};
+use crate::{Error, Result, progress};
 
 const MAX_LINE_BYTES: u64 = 64 << 20;
-const OUTPUT_BUFFER: usize = 64;
+/// These take long, so the commands after them do not wait. All others are carried out in order.
+const SLOW: [&str; 4] = ["bash", "compact", "navigate", "undo"];
+/// The response to one of these comes before the events that it causes. Any other comes after them.
+const STARTING: [&str; 7] = ["prompt", "steer", "follow_up", "resume", "approve", "deny", "resolve"];
 
-/// Answers the commands on `input` until it ends. Events go out from the start, or after a `subscribe` command.
+/// Answers the commands on `input` until it ends. Events go out after a `subscribe` command, or from the start if the
+/// client `owns` the session. Then the end of its input also cancels the run.
 pub(crate) async fn serve(
     controller: Controller,
-    input: impl AsyncRead + Unpin + Send,
-    mut output: impl AsyncWrite + Unpin + Send,
-    subscribed: bool,
-) {
-    let (out, mut outgoing) = mpsc::channel::<Value>(OUTPUT_BUFFER);
-    let write = async {
-        while let Some(value) = outgoing.recv().await {
-            output.write_all(format!("{value}\n").as_bytes()).await?;
-            if outgoing.is_empty() {
-                output.flush().await?;
-            }
-        }
-        std::io::Result::Ok(())
-    };
-    let read =
-        async move {
-            let (mut input, mut commands, mut feeds) = (BufReader::new(input), JoinSet::new(), JoinSet::new());
-            if subscribed && let Ok(feed) = Feed::of(&controller.session()).await {
-                feeds.spawn(feed.forward(out.clone()));
-            }
-            while let Some(command) = next_command(&mut input).await {
-                while commands.try_join_next().is_some() {}
-                let (controller, out) = (controller.clone(), out.clone());
-                match command {
-                    Err(error) => drop(out.send(response(&json!({"type": "parse"}), Err(error))).await),
-                    Ok(command) if command["type"] == "subscribe" => {
-                        let feed = Feed::of(&controller.session()).await;
-                        let (answer, feed) =
-                            feed.map_or_else(|error| (Err(error), None), |feed| (Ok(Value::Null), Some(feed)));
-                        out.send(response(&command, answer)).await.ok();
-                        feed.map(|feed| feeds.spawn(feed.forward(out)));
+    input: impl AsyncRead + Unpin + Send + 'static,
+    output: impl AsyncWrite + Unpin + Send,
+    owns: bool,
+) -> Result<()> {
+    let ((sender, mut commands), mut reading, mut slow) = (mpsc::channel(1), JoinSet::new(), JoinSet::new());
+    reading.spawn(async move {
+        let mut input = BufReader::new(input);
+        while let Some(command) = next_command(&mut input).await
+            && sender.send(command).await.is_ok()
+        {}
+    });
+    let follower = if owns { Some(controller.follow().await?) } else { None };
+    let (mut client, mut open) = (Client { controller: controller.clone(), output, follower, owns, bash: None }, true);
+    while open || !slow.is_empty() {
+        tokio::select! {
+            biased;
+            command = commands.recv(), if open => match command {
+                Some(Ok(command)) if SLOW.iter().any(|name| command["type"] == *name) => {
+                    if command["type"] == "bash" {
+                        client.bash = Some((command["id"].clone(), String::new()));
                     }
-                    Ok(command) => drop(commands.spawn(async move {
-                        out.send(response(&command, controller.command(&command).await)).await.ok()
-                    })),
+                    let controller = controller.clone();
+                    slow.spawn(async move { response(&command, controller.command(&command).await) });
                 }
+                Some(Ok(command)) => client.answer(&command).await?,
+                Some(Err(error)) => client.send(vec![response(&json!({"type": "parse"}), Err(error))]).await?,
+                None => {
+                    open = false;
+                    if owns {
+                        controller.stop().await?;
+                    }
+                }
+            },
+            Some(Ok(response)) = slow.join_next() => client.send_after_events(vec![response]).await?,
+            events = async { client.follower.as_mut()?.next().await }, if client.follower.is_some() => match events {
+                Some(events) => client.send(events).await?,
+                // This says why the session has stopped.
+                None if owns => return controller.read(|_| ()).await,
+                None => client.follower = None,
+            },
+        }
+    }
+    client.send_after_events(Vec::new()).await
+}
+
+struct Client<W> {
+    controller: Controller,
+    output: W,
+    follower: Option<Follower>,
+    owns: bool,
+    /// The id of its `bash` command, and the output that it has had.
+    bash: Option<(Value, String)>,
+}
+
+impl<W: AsyncWrite + Unpin> Client<W> {
+    async fn answer(&mut self, command: &Value) -> Result<()> {
+        let result = match command["type"].as_str() {
+            Some("subscribe") => {
+                self.controller.follow().await.map(|follower| self.follower = Some(follower)).map(|()| Value::Null)
             }
-            commands.join_all().await;
+            Some("get_tree") => match self.controller.entries(None).await {
+                Ok((entries, leaf)) => {
+                    let (head, tree) = (response(command, Ok(Value::Null)).to_string(), queries::tree_text(&entries));
+                    let line = format!(
+                        "{},\"data\":{{\"tree\":{tree},\"leafId\":{}}}}}\n",
+                        &head[..head.len() - 1],
+                        json!(leaf)
+                    );
+                    return self.write(&line).await;
+                }
+                Err(error) => Err(error),
+            },
+            _ => self.controller.command(command).await,
         };
-    // A failed write closes the channel, which ends whatever was about to send.
-    drop(tokio::join!(read, write));
+        let response = vec![response(command, result)];
+        if STARTING.iter().any(|name| command["type"] == *name) {
+            self.send(response).await
+        } else {
+            self.send_after_events(response).await
+        }
+    }
+
+    async fn send_after_events(&mut self, values: Vec<Value>) -> Result<()> {
+        let events = match &mut self.follower {
+            Some(follower) => follower.backlog().await,
+            None => Vec::new(),
+        };
+        self.send([events, values].concat()).await
+    }
+
+    async fn send(&mut self, values: Vec<Value>) -> Result<()> {
+        let answered = values.iter().any(|value| value["type"] == "agent_settled");
+        let lines: String = values
+            .into_iter()
+            .filter_map(|value| self.as_bash_update(value))
+            .map(|value| format!("{value}\n"))
+            .collect();
+        self.write(&lines).await?;
+        // A mere watcher is not who asked.
+        if answered && self.owns {
+            self.controller.session().mark_delivered().await.ok();
+        }
+        Ok(())
+    }
+
+    /// Pi reports the user's own command as deltas, and not as a tool call.
+    fn as_bash_update(&mut self, event: Value) -> Option<Value> {
+        let Some((id, shown)) = self.bash.as_mut().filter(|_| event["byUser"] == true && event["toolName"] == "bash")
+        else {
+            return Some(event);
+        };
+        let output = progress::text_of(&event.get("partialResult").or(event.get("result"))?["content"]);
+        let delta = output.strip_prefix(&*shown).unwrap_or(&output).to_owned();
+        *shown = output;
+        (!delta.is_empty()).then(|| json!({"type": "bash_execution_update", "id": id, "delta": delta}))
+    }
+
+    async fn write(&mut self, lines: &str) -> Result<()> {
+        self.output.write_all(lines.as_bytes()).await.map_err(Error::output)?;
+        self.output.flush().await.map_err(Error::output)
+    }
 }
 
 async fn next_command(input: &mut (impl AsyncBufReadExt + Unpin)) -> Option<Result<Value>> {
@@ -83,7 +166,7 @@ pub(crate) fn response(command: &Value, result: Result<Value>) -> Value {
         response["id"] = command["id"].clone();
     }
     match result {
-        Ok(Value::Null) => {}
+        Ok(Value::Null) if !command["type"].as_str().is_some_and(|name| name.starts_with("cycle_")) => {}
         Ok(data) => response["data"] = data,
         Err(error) => (response["error"], response["exitCode"]) = (error.to_string().into(), error.code().into()),
     }

@@ -1,17 +1,24 @@
 //! A session that this process owns, with the commands that any front end can give it.
 
 mod actions;
+mod choices;
 mod commands;
 mod lines;
+mod queries;
+mod switching;
 
 use std::sync::{Arc, Mutex};
 
 pub(crate) use lines::{outcome, serve};
 use oncely_engine::{Header, Session, State, Store, System, Uuid};
+pub(crate) use switching::{Follower, fork};
+use tokio::sync::mpsc;
 
 use crate::args::Launch;
-use crate::assemble::{self, Assembly, Past};
+use crate::assemble::{self, ApiKey, Assembly, Past};
 use crate::config::Home;
+use crate::config::settings::Settings;
+use crate::pi::Feed;
 use crate::places::{self, Place};
 use crate::reader::Source;
 use crate::socket::Listener;
@@ -22,8 +29,10 @@ pub(crate) struct Controller(Arc<Inner>);
 
 struct Inner {
     home: Home,
-    api_key: Option<String>,
+    api_key: ApiKey,
     current: Mutex<Current>,
+    /// Each gets the feed of every session that is switched to.
+    followers: Mutex<Vec<mpsc::UnboundedSender<Feed>>>,
 }
 
 struct Current {
@@ -75,6 +84,10 @@ impl Target {
     }
 }
 
+pub(crate) fn has_work(state: &State) -> bool {
+    !state.queue.is_empty() || state.batch.is_some() || state.run.as_ref().is_some_and(|run| run.is_resumable())
+}
+
 impl Controller {
     /// Takes the session over. It has no agent until [`configure`](Self::configure).
     pub(crate) async fn open(home: Home, target: Target, api_key: Option<String>) -> Result<Self> {
@@ -82,7 +95,12 @@ impl Controller {
         let session = target.open(&home)?;
         let header = session.read(|state| state.header.clone()).await?;
         let current = Current { session, header, launch: Launch::default(), assembly: None, on_disk, listener: None };
-        Ok(Self(Arc::new(Inner { home, api_key, current: Mutex::new(current) })))
+        Ok(Self(Arc::new(Inner {
+            home,
+            api_key: ApiKey(api_key, Default::default()),
+            current: Mutex::new(current),
+            followers: Mutex::default(),
+        })))
     }
 
     fn current(&self) -> std::sync::MutexGuard<'_, Current> {
@@ -127,7 +145,7 @@ impl Controller {
     pub(crate) async fn configure(&self, flags: &Launch, resuming: bool) -> Result<()> {
         let past = self.past().await?;
         let launch = if resuming { flags.over(&past.rules.host) } else { flags.clone() };
-        let assembly = assemble::assemble(self.home(), &launch, self.0.api_key.as_deref(), &past)?;
+        let assembly = assemble::assemble(self.home(), &launch, &self.0.api_key, &past)?;
         self.session().configure(&assembly.agent).await?;
         let mut current = self.current();
         if current.assembly.as_ref().is_none_or(|before| before.warnings != assembly.warnings) {
@@ -135,6 +153,35 @@ impl Controller {
         }
         (current.launch, current.assembly) = (launch, Some(Arc::new(assembly)));
         Ok(())
+    }
+
+    pub(crate) fn launch(&self) -> Launch {
+        self.current().launch.clone()
+    }
+
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        Settings::load(self.home(), &self.header().cwd, &self.launch())
+    }
+
+    /// Like [`configure`](Self::configure), for a front end that stays open. The flags are kept even if no agent can
+    /// be built, and an unfinished run keeps those that it began with.
+    pub(crate) async fn start_with(&self, flags: &Launch) -> Result<()> {
+        let stored = self.read(|state| has_work(state).then(|| state.rules.host.clone())).await?;
+        self.current().launch = stored.map_or_else(|| flags.clone(), |stored| flags.over(&stored));
+        self.reload().await.map(drop)
+    }
+
+    /// Reads the configuration afresh.
+    pub(crate) async fn reload(&self) -> Result<Arc<Assembly>> {
+        self.change(|_| {}).await
+    }
+
+    /// Changes the flags, unless no agent can be built from the result.
+    pub(crate) async fn change(&self, change: impl FnOnce(&mut Launch)) -> Result<Arc<Assembly>> {
+        let mut launch = self.launch();
+        change(&mut launch);
+        self.configure(&launch, false).await?;
+        Ok(self.assembly().expect("it was just built"))
     }
 
     /// Gives the session its tools and no model, which is enough to cancel its run.

@@ -51,12 +51,22 @@ struct Call {
     /// For a command: whether any of its output has been reported.
     streams: Option<bool>,
     result: Option<Value>,
+    by_user: bool,
 }
 
 impl Call {
     fn new(place: CallId, id: &str, tool: &str, args: &Arc<str>) -> Self {
         let id = if id.is_empty() { format!("call_{}_{}", place.reply, place.index) } else { id.into() };
-        Self { place, id, tool: tool.into(), args: args.clone(), started: None, streams: None, result: None }
+        Self {
+            place,
+            id,
+            tool: tool.into(),
+            args: args.clone(),
+            started: None,
+            streams: None,
+            result: None,
+            by_user: false,
+        }
     }
 
     fn all_of(seq: Seq, reply: &Reply) -> Vec<Self> {
@@ -71,6 +81,9 @@ impl Call {
         let mut event = json!({"type": kind, "toolCallId": self.id, "toolName": self.tool});
         if kind != "tool_execution_end" {
             event["args"] = messages::arguments(&self.args);
+        }
+        if self.by_user {
+            event["byUser"] = true.into();
         }
         crate::config::merge(&mut event, &more);
         event
@@ -139,7 +152,9 @@ impl Translator {
                 self.queue.push((seq, prompt.delivery, Content::text_of(&prompt.content).into_owned()));
                 self.queue_update();
             }
-            Record::CancelRequested if !self.queue.is_empty() => {
+            Record::BranchSummarised(_) => self.out.push(json!({"type": "compaction_end", "reason": self.compaction.take(), "aborted": false, "willRetry": false})),
+ Record::Named(name) => self.out.push(json!({"type": "session_info_changed", "name": name})),
+ Record::CancelRequested | Record::Dequeued if !self.queue.is_empty() => {
                 self.queue.clear();
                 self.queue_update();
             }
@@ -187,7 +202,10 @@ impl Translator {
                 }
                 self.end_turn_if_answered();
             }
-            Node::Action { calls, .. } => (self.calls, self.by_user) = (Call::all_of(seq, calls), true),
+            Node::Action { calls, .. } => {
+                self.calls = Call::all_of(seq, calls).into_iter().map(|call| Call { by_user: true, ..call }).collect();
+                self.by_user = true;
+            }
             Node::Summary(summary) => self.end_compaction(Ok(summary), self.overflowed),
         }
     }

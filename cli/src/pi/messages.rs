@@ -1,7 +1,7 @@
 //! Messages in Pi's form.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use oncely_engine::{Block, BlockKind, ByKind, Header, Hold, Instructions, Millis, Reply, Stop, Usage};
+use oncely_engine::{Block, BlockKind, ByKind, Header, Hold, Instructions, Millis, Reply, Said, Stop, Turn, Usage};
 use oncely_tools::{Content, Output};
 use serde_json::{Value, json};
 
@@ -97,6 +97,22 @@ pub(crate) fn tool_result(id: &str, tool: &str, output: &Output, at: Millis) -> 
     }
     (message["isError"], message["timestamp"]) = (output.is_error.into(), at.into());
     message
+}
+
+pub(crate) fn turn(Turn { at, said, .. }: &Turn) -> Vec<Value> {
+    match said {
+        Said::User(content) => vec![user(content, *at)],
+        Said::Notice(text) => vec![notice(text, *at)],
+        Said::Summary(summary) => {
+            vec![
+                json!({"role": "compactionSummary", "summary": compaction(summary)["summary"], "tokensBefore": summary.tokens_before, "timestamp": at}),
+            ]
+        }
+        Said::Reply(reply, results) => {
+            let results = reply.calls().zip(results).map(|(call, result)| tool_result(call.id, call.name, result, *at));
+            [assistant(reply, *at)].into_iter().chain(results).collect()
+        }
+    }
 }
 
 /// Pi's entry ids have eight hex digits.

@@ -1,11 +1,12 @@
 //! Pi's JSON: its messages, and its events for `--mode json`, RPC and everything that displays a run.
 
 mod events;
+pub(crate) mod import;
 pub(crate) mod messages;
+pub(crate) mod session_file;
 
 use oncely_engine::{Events, Session};
 use serde_json::Value;
-use tokio::sync::mpsc;
 
 pub(crate) use self::events::Translator;
 use crate::Result;
@@ -30,13 +31,5 @@ impl Feed {
     /// Whether all up to record `seq` has been given, with the end of the run.
     pub(crate) fn has_settled_at(&self, seq: u64) -> bool {
         self.events.cursor().seq >= seq && !self.translator.is_active()
-    }
-
-    pub(crate) async fn forward(mut self, out: mpsc::Sender<Value>) -> Option<()> {
-        loop {
-            for event in self.next().await? {
-                out.send(event).await.ok()?;
-            }
-        }
     }
 }

@@ -2,9 +2,14 @@
 
 mod audit;
 mod config;
+mod context;
 mod control;
 mod guards;
 mod headless;
+mod import;
+mod rpc;
+mod search;
+mod terminal;
 mod undo;
 
 use std::fs;

@@ -310,7 +310,7 @@ fn mask(input: &mut Input, secrets: &oncely_tools::Secrets) {
         Input::Submit(submission) | Input::Enqueue(submission) => {
             submission.messages.iter_mut().for_each(|message| secrets.mask_content(message))
         }
-        Input::Answer(crate::Answer { note: text, .. }) | Input::Compact(text) | Input::Jump { note: text, .. } => {
+        Input::Answer(crate::Answer { note: text, .. }) | Input::Compact(text) => {
             text.iter_mut().for_each(|text| secrets.mask_text(text));
         }
         Input::Replied(_, Some(crate::Failure { message: text, .. })) | Input::Observed(_, Evidence::Unknown(text)) => {

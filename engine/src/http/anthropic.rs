@@ -115,6 +115,7 @@ impl Protocol for Anthropic {
 
 #[derive(Default)]
 struct Events {
+    id: Option<Value>,
     usage: Usage,
     /// Arguments that came with a block's start. They count unless deltas follow.
     whole_inputs: HashMap<u64, String>,
@@ -126,7 +127,11 @@ impl Decoder for Events {
         let slot = count(&event["index"]);
         match event["type"].as_str().unwrap_or_default() {
             "message_start" => {
-                out.extend(text(&event["message"]["id"]).map(|id| Delta::Id(id.into())));
+                let id = &event["message"]["id"];
+                if self.id.get_or_insert_with(|| id.clone()) != id {
+                    return Err(Failure::new(FailureKind::Malformed, "a second reply began inside the first"));
+                }
+                out.extend(text(id).map(|id| Delta::Id(id.into())));
                 self.count(&event["message"]["usage"], out);
             }
             "content_block_start" => self.start(slot, &event["content_block"], out),
@@ -138,7 +143,9 @@ impl Decoder for Events {
                     None => self.stop.take(),
                     Some("max_tokens") => Some(Stop::Length),
                     Some("pause_turn") => Some(Stop::Pause),
-                    Some(reason @ ("refusal" | "sensitive")) => Some(Stop::Refused(reason.into())),
+                    Some(reason @ ("refusal" | "sensitive")) => Some(Stop::Refused(
+                        text(&event["delta"]["stop_details"]["explanation"]).unwrap_or(reason).into(),
+                    )),
                     Some("model_context_window_exceeded") => {
                         return Err(Failure::new(FailureKind::Overflow, "the context window is full"));
                     }

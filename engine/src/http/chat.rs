@@ -348,6 +348,10 @@ fn read_usage(usage: &Value) -> Usage {
     let (cache_read, cache_write) =
         (cached.map(count).into_iter().max().unwrap_or(0), count(&details["cache_write_tokens"]));
     let input = count(&usage["prompt_tokens"]).saturating_sub(cache_read + cache_write);
-    let tokens = ByKind { input, output: count(&usage["completion_tokens"]), cache_read, cache_write };
-    Usage { tokens, reasoning: count(&usage["completion_tokens_details"]["reasoning_tokens"]), ..Usage::default() }
+    let (completion, reasoning) =
+        (count(&usage["completion_tokens"]), count(&usage["completion_tokens_details"]["reasoning_tokens"]));
+    // xAI counts reasoning apart from the completion, which shows in the total.
+    let is_apart = count(&usage["prompt_tokens"]) + completion + reasoning == count(&usage["total_tokens"]);
+    let tokens = ByKind { input, output: completion + if is_apart { reasoning } else { 0 }, cache_read, cache_write };
+    Usage { tokens, reasoning, ..Usage::default() }
 }

@@ -141,7 +141,7 @@ impl Decoder for Chunks {
         self.stop = match (blocked, text(&candidate["finishReason"])) {
             (Some(reason), _) => Some(Stop::Refused(format!("the prompt was blocked: {reason}"))),
             (None, None | Some("FINISH_REASON_UNSPECIFIED")) => self.stop.take(),
-            (None, Some("STOP")) => Some(Stop::End),
+            (None, Some("STOP" | "FUNCTION_CALL")) => Some(Stop::End),
             (None, Some("MAX_TOKENS" | "CONTINUATION")) => Some(Stop::Length),
             (None, Some(reason @ "MISSING_THOUGHT_SIGNATURE")) => {
                 return Err(Failure::new(FailureKind::StaleThinking, reason));

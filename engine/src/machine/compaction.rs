@@ -16,7 +16,8 @@ const MIN_ITEM_BYTES: usize = 200;
 /// Where a conversation is cut: always between whole turns.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Cut {
-    /// How many turns go.
+    /// The turns to summarise are `from..turns`.
+    from: usize,
     turns: usize,
     kept_from: Seq,
 }
@@ -74,8 +75,15 @@ impl Machine {
         let turns = context.turns.len() - context.turns.iter().rev().enumerate().take_while(fits).count();
         let gone = context.turns[..turns].iter().filter(|turn| !matches!(turn.said, Said::Summary(_)));
         let freed = context.corrected(gone.map(|turn| turn.said.tokens()).sum());
-        (freed > 0 && (forced || freed >= context.tokens() / 10))
-            .then(|| Cut { turns, kept_from: context.turns[turns].seq })
+        (freed > 0 && (forced || freed >= context.tokens() / 10)).then(|| Cut {
+            from: 0,
+            turns,
+            kept_from: context.turns[turns].seq,
+        })
+    }
+
+    pub(super) fn request_branch_summary(&mut self, from: usize) {
+        self.request_summary(Cut { from, turns: self.state.context.turns.len(), kept_from: 0 });
     }
 
     fn request_summary(&mut self, cut: Cut) {
@@ -85,7 +93,7 @@ impl Machine {
         let rejections =
             self.state.active_run().and_then(|run| run.outage.as_ref()).map_or(0, |outage| outage.rejections);
         let room = (model.context_window * 5 / 8).min(context.tokens()) >> rejections;
-        let transcript = transcript(&context.turns[..cut.turns], context.bytes_in(room));
+        let transcript = transcript(&context.turns[cut.from..cut.turns], context.bytes_in(room));
         let question = wording::summary_request(&transcript, self.live.compaction.as_ref().and_then(Option::as_deref));
         self.request(max_tokens, Some((cut, Context::question(wording::SUMMARISER, question))));
     }
@@ -98,8 +106,13 @@ impl Machine {
             Stop::Length | Stop::Refused(_) | Stop::Pause => unusable("was cut off"),
             Stop::End | Stop::Aborted => None,
         });
+        let destination = self.live.destination.take();
         match failure {
             None if reply.stop == Stop::Aborted => self.compaction_error = Some("the compaction was cancelled".into()),
+            None if let Some(to) = destination => {
+                self.record(Record::BranchSummarised(reply.usage));
+                self.land(*to, Some(wording::left_branch(&text)));
+            }
             None => {
                 let (facts, tokens_before) = (self.facts(cut), self.state.context.tokens());
                 let summary = Summary { text, facts, kept_from: cut.kept_from, tokens_before, usage: reply.usage };

@@ -51,10 +51,9 @@ pub(crate) enum Input {
     Delivered,
     /// Calls of the user's own, and whether the model is to hear of them.
     Act(Vec<(String, String)>, bool),
-    Jump {
-        context: Box<Context>,
-        note: Option<String>,
-    },
+    /// To this conversation, and whether to take a summary of the branch along.
+    Jump(Box<Context>, bool),
+    Dequeue,
     Name(String),
     Changed(CallId, Vec<FileChange>),
     /// An [`Durable::Barrier`] was passed.
@@ -180,6 +179,8 @@ struct Live {
     adopted: Option<(Arc<Setup>, crate::Seq)>,
     /// A compaction that the user asked for, with their focus.
     compaction: Option<Option<String>>,
+    /// Where to jump once the summary in flight, which is of a branch, has come.
+    destination: Option<Box<Context>>,
     /// Whether the calls and the request in flight have been told to stop.
     stopping: bool,
     nonces: u64,
@@ -218,7 +219,8 @@ impl Machine {
             Input::Compact(focus) => self.ask_for_compaction(focus)?,
             Input::Delivered => self.delivered(),
             Input::Act(calls, told) => self.act_for_user(calls, told)?,
-            Input::Jump { context, note } => self.jump(*context, note)?,
+            Input::Jump(context, summarise) => self.jump(context, summarise)?,
+            Input::Dequeue => self.dequeue(),
             Input::Name(name) => self.record(Record::Named(name)),
             Input::Changed(call, changes) => self.record(Record::Changed { call, changes }),
             Input::Synced => self.opened(),

@@ -1,5 +1,6 @@
 //! What the user does to a session directly.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::Machine;
@@ -32,16 +33,37 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn jump(&mut self, context: Context, note: Option<String>) -> Result<(), Refusal> {
+    pub(super) fn dequeue(&mut self) {
+        if !self.state.queue.is_empty() {
+            self.record(Record::Dequeued);
+        }
+    }
+
+    pub(super) fn jump(&mut self, to: Box<Context>, summarise: bool) -> Result<(), Refusal> {
         if !self.is_between_runs() || !self.state.queue.is_empty() {
             return Err(Refusal::Busy);
         }
+        let turns = &self.state.context.turns;
+        let shared: HashSet<_> = to.turns.iter().map(|turn| turn.seq).collect();
+        let left = turns.iter().rposition(|turn| shared.contains(&turn.seq)).map_or(0, |last| last + 1);
+        self.compaction_error = None;
+        if !summarise || left == turns.len() {
+            self.land(*to, None);
+            return Ok(());
+        }
+        self.require_model()?;
+        self.open();
+        (self.live.compaction, self.live.destination) = (Some(None), Some(to));
+        self.request_branch_summary(left);
+        Ok(())
+    }
+
+    pub(super) fn land(&mut self, to: Context, note: Option<String>) {
         if self.state.run.as_ref().is_some_and(|run| run.is_resumable()) {
             self.record(Record::RunEnded(crate::End::Superseded));
         }
-        self.record(Record::Jumped(context.leaf));
-        (self.state.context, self.live.adopted) = (context, None);
+        self.record(Record::Jumped(to.leaf));
+        (self.state.context, self.live.adopted) = (to, None);
         self.tell(note);
-        Ok(())
     }
 }

@@ -192,13 +192,14 @@ impl State {
                 changes.iter().for_each(|change| self.memory.note_file(&change.path, call.reply))
             }
             Record::Moved(cwd) => self.header.cwd.clone_from(cwd),
-            Record::Named(name) => self.label = Some(name.clone()),
+            Record::Named(name) => self.label = Some(name.clone()).filter(|name| !name.is_empty()),
+            Record::Dequeued => self.queue.clear(),
             // The nodes on the new path may be long gone from memory, so the caller rebuilds the context.
             Record::Jumped(to) => {
                 self.context.leaf = *to;
                 self.memory.demands.retain(|(seq, _)| Some(*seq) <= *to);
             }
-            Record::Suspended | Record::Streamed(_) | Record::Reattached(_) => {}
+            Record::Suspended | Record::Streamed(_) | Record::Reattached(_) | Record::BranchSummarised(_) => {}
         }
     }
 

@@ -187,3 +187,24 @@ async fn each_protocol_sends_its_own_path_key_and_thinking_level() {
         );
     }
 }
+
+#[tokio::test]
+async fn two_replies_spliced_into_one_stream_are_not_merged() {
+    let reply = |id: &str, text: &str| {
+        let block = json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": text}});
+        [json!({"type": "message_start", "message": {"id": id}}), block]
+    };
+    let end = [json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}}), json!({"type": "message_stop"})];
+    let spliced = Response::events([reply("a", "first"), reply("b", "second"), end].concat());
+    assert_eq!(first_reply(Api::Anthropic, spliced).await.1.text(), "done");
+}
+
+#[tokio::test]
+async fn reasoning_counts_as_output_once_wherever_the_host_puts_it() {
+    for (completion, total) in [(1, 303), (291, 303)] {
+        let mut last = chunk(json!({"content": "hi"}), Some("stop"));
+        last["usage"] = json!({"prompt_tokens": 12, "completion_tokens": completion, "total_tokens": total,
+            "completion_tokens_details": {"reasoning_tokens": 290}});
+        assert_eq!(first_reply(Api::ChatCompletions, Response::events([last])).await.1.usage.tokens.output, 291);
+    }
+}

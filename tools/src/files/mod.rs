@@ -45,7 +45,7 @@ fn resolve(path: &Path, links_left: usize) -> io::Result<PathBuf> {
 }
 
 /// A rule sees where a path really leads: in full, and from the workspace if it is inside.
-fn path_subjects(call: &Call) -> Vec<Subject> {
+pub(crate) fn path_subjects(call: &Call) -> Vec<Subject> {
     #[derive(serde::Deserialize, Default)]
     struct Args {
         path: Option<String>,
@@ -61,7 +61,7 @@ fn path_subjects(call: &Call) -> Vec<Subject> {
     vec![Subject { names, hints: spellings(&located, &call.cwd) }]
 }
 
-fn cannot(verb: &str, path: &str, error: &io::Error) -> Output {
+pub(crate) fn cannot(verb: &str, path: &str, error: &io::Error) -> Output {
     let next = match error.kind() {
         ErrorKind::NotFound => " Check the path; it is relative to the working directory.",
         ErrorKind::PermissionDenied => " Its permissions, its folder's or a sandbox forbid it.",

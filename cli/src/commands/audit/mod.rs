@@ -77,6 +77,10 @@ pub(crate) fn each_call(reader: &Reader, hindsight: Hindsight, mut each: impl Fn
 }
 
 impl Audit {
+    pub(crate) fn of_call(key: Option<&str>) -> Self {
+        Self { key: key.map(String::from), ..Self::default() }
+    }
+
     pub(super) fn run(mut self, home: &Home) -> Result<()> {
         self.path = self.path.map(|path| resolved(&locate(&home.cwd, &path)));
         let mut out = text::buffered_stdout();
@@ -98,7 +102,7 @@ impl Audit {
         super::sessions::all_read(problems)
     }
 
-    fn print(&self, home: &Home, reader: &Reader, out: &mut impl Write) -> Result<()> {
+    pub(crate) fn print(&self, home: &Home, reader: &Reader, out: &mut impl Write) -> Result<()> {
         let (summary, hindsight) = Summary::of(reader)?;
         let heading = match &self.key {
             None if self.json || self.csv => String::new(),
