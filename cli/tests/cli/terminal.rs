@@ -172,7 +172,7 @@ fn a_signal_restores_the_terminal_and_reopening_recovers_the_command() {
 #[test]
 fn an_approval_is_answered_in_place_and_never_by_a_stray_enter() {
     let scratch = Scratch::new([bash("touch ran"), Response::say("all done")]);
-    let terminal = Terminal::ready(&scratch, &["--ask", "bash", "go"]);
+    let terminal = Terminal::open(&scratch, &["--ask", "bash", "go"], &[]);
     terminal.shows("command: touch ran").shows("→ later").press("\r").shows("is held");
     assert_eq!(scratch.file("ran"), None);
     terminal.press("/continue\r").shows("→ later").press("y\r").shows("all done");
