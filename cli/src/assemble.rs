@@ -93,7 +93,6 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Pa
     }
     api_key.0.iter().filter(|key| Secrets::looks_real(key)).for_each(|key| secrets.add("api-key", key));
     let resources = Resources::load(home, &past.cwd, &settings, launch)?;
-    let system_prompt = String::from_utf8_lossy(&secrets.mask(resources.system_prompt.as_bytes())).into_owned();
     let environment = environment::environment(home, secrets, &settings, launch, past)?;
     let tools = tools(home, &settings, launch, past, &environment)?;
     let (mut agent, thinking) =
@@ -110,7 +109,7 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Pa
         .tools(tools)
         .tools(undo_tool(past))
         .only(&offered)
-        .system_prompt(system_prompt)
+        .system_prompt(&resources.system_prompt)
         .thinking(thinking)
         .rules(rules.clone());
     let untrusted = settings.project.undecided().map(|folders| {

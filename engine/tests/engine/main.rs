@@ -2,10 +2,12 @@
 
 mod calls;
 mod compaction;
+mod golden;
 mod history;
 mod limits;
 mod outages;
 mod policy;
+mod recovery;
 mod sessions;
 mod streams;
 
