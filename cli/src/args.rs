@@ -77,6 +77,22 @@ pub(crate) enum Command {
     Import(import::Import),
     /// Delete sessions
     Rm(remove::Remove),
+    /// Install a package of skills, templates, themes and plugins
+    Install {
+        /// A folder, a git URL with an optional @REF, or npm:NAME[@VERSION]
+        source: String,
+    },
+    /// Remove a package
+    Remove {
+        /// Its name in `oncely list`
+        name: String,
+    },
+    /// List the installed packages
+    List {
+        /// One JSON object per line
+        #[arg(long)]
+        json: bool,
+    },
     /// Check the configuration, keys and state folder
     Doctor,
     /// Kill a job in the middle and resume it; needs no key
@@ -271,6 +287,15 @@ pub(crate) struct Launch {
     /// Load no templates but those of --prompt-template
     #[arg(long, help_heading = "Context")]
     pub no_prompt_templates: bool,
+    /// Load this plugin
+    #[arg(short, long, value_name = "PATH", help_heading = "Tools")]
+    pub extension: Vec<PathBuf>,
+    /// Load no plugins but those of --extension
+    #[arg(long, help_heading = "Tools")]
+    pub no_extensions: bool,
+    /// Connect to no MCP server
+    #[arg(long, help_heading = "Tools")]
+    pub no_mcp: bool,
     /// Trust this project's own settings and resources, this once
     #[arg(short, long, help_heading = "Context")]
     pub approve: bool,

@@ -5,21 +5,24 @@ use std::sync::{Arc, OnceLock};
 
 use oncely_engine::http::Endpoint;
 use oncely_engine::{Agent, Millis, ModelChoice, Rules, State, Store, Thinking, Uuid, glob};
+use oncely_tools::plugins::Plugin;
 use oncely_tools::{Bash, Effect, Environment, Secrets, Tool, Tracked, edit, find, grep, ls, read, write};
 
 use crate::args::Launch;
 use crate::config::models::{Models, Name, is_credential, without_scheme};
 use crate::config::settings::{CacheRetention, QueueMode, Settings, Timeout};
-use crate::config::{Home, locate};
+use crate::config::{Home, locate, values};
 use crate::context::Resources;
+use crate::extensions::mcp;
+use crate::extensions::plugins::{self, Placed};
 use crate::{Error, Result, environment, manual};
 
 const DEFAULT_TOOLS: [&str; 4] = ["read", "bash", "edit", "write"];
 
 /// What stands in for `bash` when that may not run.
 const SEARCH_TOOLS: [&str; 3] = ["grep", "find", "ls"];
-/// How many of the tools that [`tools`] gives are built in.
-const BUILT_IN: usize = 8;
+/// How many of the tools that [`equip`] gives are built in.
+const BUILT_IN: usize = 12;
 
 /// The key from `--api-key`. It belongs to the first provider that it is used for, and no other may see it.
 #[derive(Default)]
@@ -64,10 +67,31 @@ pub(crate) struct Assembly {
     pub rules: Rules,
     pub notify: Option<String>,
     pub resources: Resources,
+    pub plugins: Vec<Placed>,
+    /// What was not loaded, and why.
+    pub left_out: Vec<String>,
+    /// The same, and the model's settings that have no effect.
     pub warnings: Vec<String>,
 }
 
-pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Past) -> Result<Assembly> {
+impl Assembly {
+    /// The plugins' commands, the templates and the skills, in the form of Pi's `get_commands`.
+    pub(crate) fn commands(&self) -> Vec<serde_json::Value> {
+        let of_plugins = self.plugins.iter().flat_map(|Placed { plugin, .. }| {
+            plugin.description.commands.iter().map(|command| {
+                serde_json::json!({"name": command.name, "description": command.description, "key": command.key,
+                    "source": "extension", "sourceInfo": {"path": plugin.path.to_string_lossy()}})
+            })
+        });
+        of_plugins.chain(self.resources.commands()).collect()
+    }
+
+    pub(crate) fn plugin_with(&self, command: &str) -> Option<&Placed> {
+        self.plugins.iter().find(|placed| placed.plugin.description.commands.iter().any(|own| own.name == command))
+    }
+}
+
+pub(crate) async fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Past) -> Result<Assembly> {
     if !past.cwd.is_dir() {
         return Err(Error::Usage(format!(
             "the session's workspace {} is gone; put it back to go on",
@@ -92,9 +116,12 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Pa
         secrets.add(header, without_scheme(value));
     }
     api_key.0.iter().filter(|key| Secrets::looks_real(key)).for_each(|key| secrets.add("api-key", key));
-    let resources = Resources::load(home, &past.cwd, &settings, launch)?;
-    let environment = environment::environment(home, secrets, &settings, launch, past)?;
-    let tools = tools(home, &settings, launch, past, &environment)?;
+    let plugins = plugins::all(home, &past.cwd, &settings, launch)?;
+    let resources = Resources::load(home, &past.cwd, &settings, launch, &plugins)?;
+    let (mcp::Tools { tools, deferred, warnings }, environment) =
+        equip(home, &settings, launch, past, secrets, &plugins).await?;
+    let place = |plugin| Placed { plugin, cwd: past.cwd.clone(), environment: Arc::new(environment.clone()) };
+    let plugins: Vec<_> = plugins.into_iter().map(place).collect();
     let (mut agent, thinking) =
         (Agent::new(endpoint.clone()).environment(environment), endpoint.nearest_level(thinking));
     for pattern in if launch.fallback.is_empty() { &settings.fallback_models } else { &launch.fallback } {
@@ -105,7 +132,10 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Pa
     let launch = &Launch { model: Some(name.to_string()), thinking: Some(thinking), ..launch.clone() };
     let rules = rules(&settings, launch, past, &name);
     let offered = offered(&tools, &settings, launch, &rules)?;
-    let agent = agent
+    let hooks = plugins.iter().filter(|placed| !placed.plugin.description.hooks.is_empty()).cloned();
+    let agent = hooks
+        .fold(agent, Agent::hook)
+        .deferring(deferred)
         .tools(tools)
         .tools(undo_tool(past))
         .only(&offered)
@@ -116,7 +146,8 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Pa
         format!("left out {folders}, since this project is not trusted; add -a to trust it once, or -na to say no")
     });
     let left_out = untrusted.into_iter().chain(settings.warnings).chain(resources.warnings.iter().cloned());
-    let warnings = left_out.chain(models.unhonoured(&name.provider)).collect();
+    let left_out: Vec<_> = left_out.chain(warnings).collect();
+    let warnings = left_out.iter().cloned().chain(models.unhonoured(&name.provider)).collect();
     Ok(Assembly {
         agent,
         endpoint,
@@ -124,22 +155,54 @@ pub(crate) fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, past: &Pa
         rules,
         notify: launch.notify.clone().or(settings.notify),
         resources,
+        plugins,
+        left_out,
         warnings,
     })
 }
 
 /// For winding a run down, which must work whatever is wrong with the configuration.
-pub(crate) fn tools_only(home: &Home, past: &Past) -> Result<Agent> {
+pub(crate) async fn tools_only(home: &Home, past: &Past) -> Result<Agent> {
     let launch = Launch::default().over(&past.rules.host);
     let (settings, models) = (Settings::load(home, &past.cwd, &launch).unwrap_or_default(), Models::load(home).ok());
     let secrets = environment::secrets(models.as_ref(), &settings, &launch)
         .or_else(|_| environment::secrets(models.as_ref(), &Settings::default(), &Launch::default()))?;
     // The sandbox stays, so that an undo cannot be led outside it by a link that a command left.
-    let environment = environment::environment(home, secrets, &settings, &launch, past)?;
-    Ok(Agent::without_model()
-        .tools(tools(home, &settings, &launch, past, &environment)?)
-        .tools(undo_tool(past))
-        .environment(environment))
+    let plugins = plugins::all(home, &past.cwd, &settings, &launch).unwrap_or_default();
+    let (equipment, environment) =
+        equip(home, &settings, &Launch { no_mcp: true, ..launch }, past, secrets, &plugins).await?;
+    Ok(Agent::without_model().tools(equipment.tools).tools(undo_tool(past)).environment(environment))
+}
+
+/// Every tool, the built-in ones first, and where they act.
+async fn equip(
+    home: &Home,
+    settings: &Settings,
+    launch: &Launch,
+    past: &Past,
+    mut secrets: Secrets,
+    plugins: &[Plugin],
+) -> Result<(mcp::Tools, Environment)> {
+    let (servers, mut web) = (mcp::Servers::load(home, &past.cwd, settings, launch)?, settings.web.clone());
+    servers.add_secrets(&mut secrets);
+    web.brave_key = web.brave_key.map(|key| values::resolve(&key, &Default::default(), "web.braveKey")).transpose()?;
+    web.brave_key.iter().filter(|key| Secrets::looks_real(key)).for_each(|key| secrets.add("brave-key", key));
+    let environment = environment::environment(home, secrets, settings, launch, past)?;
+    let (mut equipment, mut tools) =
+        (servers.connect(&environment).await, tools(home, settings, launch, past, &environment)?);
+    tools.extend(web.tools().into_iter().chain(home.tools.iter().cloned()));
+    for (plugin, tool) in plugins.iter().flat_map(|plugin| plugin.tools().map(move |tool| (plugin, tool))) {
+        match &tool.spec().name {
+            name if name == "undo" || tools.iter().any(|other| other.spec().name == *name) => {
+                equipment
+                    .warnings
+                    .push(format!("left out the tool `{name}` of {}: another has that name", plugin.name()));
+            }
+            _ => tools.push(tool),
+        }
+    }
+    equipment.tools.splice(..0, tools);
+    Ok((equipment, environment))
 }
 
 fn undo_tool(past: &Past) -> Option<Arc<dyn Tool>> {
@@ -183,7 +246,7 @@ fn tools(
     } else {
         Arc::new(bash)
     };
-    let built_in: [Arc<dyn Tool>; BUILT_IN] = [
+    Ok(vec![
         Arc::new(read()),
         bash,
         Arc::new(edit()),
@@ -192,8 +255,8 @@ fn tools(
         Arc::new(find()),
         Arc::new(ls()),
         Arc::new(manual::tool()),
-    ];
-    Ok(built_in.into_iter().chain(home.tools.iter().cloned()).collect())
+        Arc::new(oncely_engine::sub_agent()),
+    ])
 }
 
 /// A bare name is looked up in `PATH`.

@@ -48,7 +48,7 @@ pub(crate) fn environment(
     launch: &Launch,
     past: &Past,
 ) -> Result<Environment> {
-    let wanted = launch.sandbox || launch.no_tcp || settings.sandbox.enabled;
+    let wanted = settings.is_sandboxed(launch);
     let sandbox = wanted.then(|| sandbox(home, &secrets, settings, launch, past)).transpose()?;
     Ok(Environment { secrets, sandbox, launcher: settings.shell_launcher.clone() })
 }
@@ -84,7 +84,7 @@ fn sandbox(home: &Home, secrets: &Secrets, settings: &Settings, launch: &Launch,
             .chain(settings.sandbox.writable.iter().map(|path| locate(&past.cwd, path)))
             .collect(),
         hidden: hidden.into_iter().chain(settings.sandbox.hidden.iter().map(|path| locate(&past.cwd, path))).collect(),
-        readable: vec![archive, home.folder.join("skills"), home.folder.join("packages")],
+        readable: vec![archive, home.folder.join("skills"), home.folder.join("packages"), home.folder.join("plugins")],
         hidden_variables: std::env::vars_os()
             .filter(|(_, value)| holds_a_secret(value))
             .filter_map(|(name, _)| name.into_string().ok())

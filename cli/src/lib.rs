@@ -9,6 +9,7 @@ mod context;
 mod controller;
 mod environment;
 mod error;
+mod extensions;
 mod headless;
 mod input;
 mod manual;
@@ -18,6 +19,8 @@ mod progress;
 mod reader;
 mod report;
 mod socket;
+#[cfg(feature = "otlp")]
+mod telemetry;
 mod terminal;
 mod text;
 mod tree;
@@ -36,8 +39,11 @@ use crate::error::{Error, Result};
 pub fn main_with(tools: Vec<Arc<dyn Tool>>) -> ExitCode {
     let cli = Cli::from_env();
     let speaks_json = cli.run_flags().is_some_and(|flags| flags.mode == Mode::Json);
+    #[cfg(feature = "otlp")]
+    let _exporter = telemetry::Exporter::start();
     let run = || {
-        let home = Home::find(cli.agent_dir.clone(), cli.session_dir.clone(), tools)?;
+        let mut home = Home::find(cli.agent_dir.clone(), cli.session_dir.clone(), tools)?;
+        home.loads_plugins = !cli.run_flags().is_some_and(|flags| flags.launch.no_extensions);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(Error::io("start the runtime"))?;
         let result = runtime.block_on(commands::dispatch(cli, home));

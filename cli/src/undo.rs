@@ -133,6 +133,7 @@ fn restore(
             blob: hex(first.old_blob),
             mode: first.mode,
             folders: first.new_folders,
+            folder_modes: first.folder_modes,
         }))
     }
 }

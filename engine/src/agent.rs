@@ -3,8 +3,9 @@ use std::time::SystemTime;
 
 use oncely_tools::{Environment, Secrets, Tool};
 
+use crate::hooks::Hooks;
 use crate::machine::Setup;
-use crate::{Millis, Model, Rules, Thinking};
+use crate::{Hook, Millis, Model, Rules, Thinking};
 
 /// A model with its tools, instructions and rules. It holds no state, so one can serve any number of sessions.
 #[derive(Clone)]
@@ -12,6 +13,7 @@ pub struct Agent {
     pub(crate) setup: Arc<Setup>,
     pub(crate) models: Vec<Arc<dyn Model>>,
     pub(crate) environment: Arc<Environment>,
+    pub(crate) hooks: Hooks,
     tools: Vec<Arc<dyn Tool>>,
 }
 
@@ -23,7 +25,13 @@ impl Agent {
 
     /// An agent that cannot run, but whose tools can still account for open calls when a session is cancelled.
     pub fn without_model() -> Self {
-        Self { setup: Arc::default(), models: Vec::new(), environment: Arc::default(), tools: Vec::new() }
+        Self {
+            setup: Arc::default(),
+            models: Vec::new(),
+            environment: Arc::default(),
+            hooks: Hooks::default(),
+            tools: Vec::new(),
+        }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Setup)) -> Self {
@@ -71,6 +79,18 @@ impl Agent {
         })
     }
 
+    /// Keeps these of its tools out of requests until a call offers them with [`Recorder::offer`](oncely_tools::Recorder::offer).
+    pub fn deferring(self, names: Vec<String>) -> Self {
+        self.with(|setup| setup.deferred = names)
+    }
+
+    /// Adds a hook. They are asked in this order.
+    pub fn hook(mut self, hook: impl Hook + 'static) -> Self {
+        let consults = hook.adds_context();
+        self.hooks.0.push(Arc::new(hook));
+        self.with(|setup| setup.consults |= consults)
+    }
+
     /// Sets the system prompt. A session that began with another one is told of the change in a message.
     pub fn system_prompt(self, prompt: impl Into<String>) -> Self {
         self.with(|setup| setup.prompt = prompt.into())
@@ -93,7 +113,7 @@ impl Agent {
     }
 
     pub(crate) fn find_tool(&self, name: &str) -> Option<Arc<dyn Tool>> {
-        self.tools.iter().find(|tool| tool.spec().name == name).cloned()
+        self.tools.iter().find(|tool| tool.spec().name == name).map(|tool| self.hooks.around(tool.clone()))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{Context, Entry, Error, Header, Millis, Record, Refusal, Seq, State, 
 
 /// Tags the two caches that hold our own types rather than records. Raise it when `State` or `Listing` changes in
 /// layout or meaning: a cache with another tag is rebuilt from the records.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 
 /// A session's committed entries, each checked against the chain.
 pub struct Entries {

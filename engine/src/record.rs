@@ -142,8 +142,33 @@ pub enum Record {
     Jumped(Option<Seq>),
     /// The user took back all queued messages.
     Dequeued,
-    /// A model summarised the branch that is about to be left, at this cost.
-    BranchSummarised(Usage),
+    /// A model was used outside the conversation: for a summary of a branch, or by a sub-agent.
+    Spent(Usage),
+    /// A call journaled one of its steps.
+    Noted {
+        /// Which.
+        call: CallId,
+        /// The step.
+        name: String,
+        /// Its result, or `None` when it begins.
+        value: Option<String>,
+    },
+    /// A signal came for whichever call waits for it.
+    Signalled {
+        /// Its name.
+        name: String,
+        /// What it carries.
+        payload: String,
+    },
+    /// This deferred tool is declared to the model from here on.
+    Offered(String),
+    /// A record of the host's own. The engine only keeps it.
+    Application {
+        /// What it is.
+        kind: String,
+        /// Its content.
+        data: String,
+    },
 }
 
 impl Record {
@@ -154,7 +179,7 @@ impl Record {
                 Some(reply.usage)
             }
             Self::Node { node: Node::Summary(summary), .. } => Some(summary.usage),
-            Self::BranchSummarised(usage) => Some(*usage),
+            Self::Spent(usage) => Some(*usage),
             _ => None,
         }
     }

@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,8 +10,8 @@ use uuid::Uuid;
 use crate::driver::{Callback, Driver};
 use crate::machine::{Input, Machine};
 use crate::{
-    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Node, Prompt, Record, Refusal, Seq,
-    State, Status, Submission, System, Usage,
+    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Listing, Node, Prompt, Record,
+    Refusal, Seq, State, Status, Submission, System, Usage,
 };
 
 /// A handle on a session that this process owns. Clones share it, and dropping the last one suspends it.
@@ -43,6 +44,11 @@ impl Rest {
     }
 }
 
+/// A session id that is the same whenever `bytes` are.
+pub fn id_from(bytes: &[u8]) -> Uuid {
+    uuid::Builder::from_random_bytes(*blake3::hash(bytes).as_bytes().first_chunk().expect("32 bytes")).into_uuid()
+}
+
 /// A session's spool and archive folders, given the folder of its store.
 pub fn folders(folder: &Path, id: Uuid) -> [PathBuf; 2] {
     ["spool", "archive"].map(|kind| folder.join(format!("{id}.{kind}")))
@@ -62,6 +68,36 @@ impl Session {
         Ok(Self::spawn(store, journal, State::load(store, id)?, Arc::new(System)))
     }
 
+    /// Opens this store's session of this name, or creates it in the current folder, and gives it `agent`.
+    pub async fn named(store: &Store, name: &str, agent: &Agent) -> Result<Self, Error> {
+        let id = id_from(name.as_bytes());
+        let session = Self::on_host(
+            store,
+            Header { id, name: Some(name.into()), cwd: ".".into(), parent: None },
+            Arc::new(System),
+        )?;
+        session.configure(agent).await.map(|()| session)
+    }
+
+    /// Resumes every interrupted session in `store` with the agent that `agent_for` gives. Keep the handles.
+    pub async fn resume_all(store: &Store, agent_for: impl Fn(&Listing) -> Agent) -> Result<Vec<Self>, Error> {
+        let listings = Listing::all(store)?;
+        let ids: HashSet<_> = listings.iter().map(|listing| listing.header.id).collect();
+        let is_child = |listing: &Listing| listing.header.parent.is_some_and(|parent| ids.contains(&parent));
+        let due = listings
+            .iter()
+            .filter(|listing| matches!(listing.status, Status::Running | Status::Waiting(_)) && !is_child(listing));
+        let resume = |listing: &Listing| {
+            let (session, agent) = (Self::open(store, listing.header.id), agent_for(listing));
+            async move {
+                let session = session?;
+                session.configure(&agent).await?;
+                session.resume().await.map(|()| session)
+            }
+        };
+        futures_util::future::try_join_all(due.map(resume)).await
+    }
+
     /// Opens the session with `header`'s id, or creates it, with `host`'s clock and randomness.
     pub fn on_host(store: &Store, mut header: Header, host: Arc<dyn Host>) -> Result<Self, Error> {
         let journal = store.journal(header.id.as_u128())?;
@@ -76,7 +112,7 @@ impl Session {
 
     fn spawn(store: &Store, journal: oncely_store::Journal, state: State, host: Arc<dyn Host>) -> Self {
         let (id, (commands, inbox)) = (state.header.id, mpsc::unbounded_channel());
-        let driver = Driver::new(Machine::new(state, host.random(), host.boot_id()), journal, host, &store.folder());
+        let driver = Driver::new(Machine::new(state, host.random(), host.boot_id()), journal, host, store);
         tokio::spawn(driver.run(inbox).instrument(tracing::info_span!("session", %id)));
         Self { id, store: store.clone(), commands }
     }
@@ -129,7 +165,10 @@ impl Session {
 
     /// Hands in a prompt. The model may already be answering when this returns.
     pub async fn submit(&self, submission: impl Into<Submission>) -> Result<Admission, Error> {
-        let input = Input::Submit(submission.into());
+        self.admit(Input::Submit(submission.into())).await
+    }
+
+    async fn admit(&self, input: Input) -> Result<Admission, Error> {
         self.ask(false, |driver| Ok(driver.step(input)?.expect("a submission is admitted or refused"))).await
     }
 
@@ -207,7 +246,34 @@ impl Session {
 
     /// Settles a doubt, or approves or denies a call. A session that this process is driving goes on.
     pub async fn answer(&self, answer: Answer) -> Result<(), Error> {
+        self.answer_own(self.pass_down(answer).await?).await
+    }
+
+    pub(crate) async fn answer_own(&self, answer: Answer) -> Result<(), Error> {
         self.input(Input::Answer(answer)).await
+    }
+
+    /// Sends a signal to the call that waits for one of this name, now or later. At most 1,000 wait to be taken.
+    pub async fn signal(&self, name: impl Into<String>, payload: impl Into<String>) -> Result<(), Error> {
+        let input = Input::Signal(name.into(), payload.into());
+        self.ask(false, |driver| driver.step(input).map(|_| driver.pass_signals_on())).await
+    }
+
+    /// Commits a [`Record::Application`].
+    pub async fn record(&self, kind: impl Into<String>, data: impl Into<String>) -> Result<(), Error> {
+        self.input(Input::Keep(vec![Record::Application { kind: kind.into(), data: data.into() }])).await
+    }
+
+    /// Like [`submit`](Self::submit), and commits a [`Record::Application`] in the same transaction, unless the
+    /// submission is refused or is a repeat.
+    pub async fn submit_with(
+        &self,
+        submission: impl Into<Submission>,
+        kind: &str,
+        data: &str,
+    ) -> Result<Admission, Error> {
+        let record = Record::Application { kind: kind.into(), data: data.into() };
+        self.admit(Input::With(Box::new(Input::Submit(submission.into())), vec![record])).await
     }
 
     /// Summarises the older part of the conversation now, with an optional `focus`.

@@ -2,17 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use oncely_engine::testing::Response;
 use serde_json::{Value, json};
 
+use crate::extensions;
 use crate::stage::{JOB, Stage, in_parallel};
 
 /// The second kills that a quick run tries. A full one tries every point that recovery passes.
 const IN_RECOVERY: [&str; 5] =
     ["RecoveryBegun", "EvidenceGathered", "BeforeIntentCommit", "AfterIntentCommit", "AfterOutcomeCommit"];
+
+/// A crash in the middle of one of these cannot be made good.
+const OPAQUE: [&str; 4] = ["email", "fulfil", "library", "mcp__post__send"];
+const CHILD_TASK: &str = "printf x >> ledger; echo receipt";
 
 /// A job of one call.
 pub struct Case {
@@ -24,7 +31,7 @@ pub struct Case {
     ledger: (&'static str, &'static str),
 }
 
-/// A case for each built-in tool and each effect class.
+/// A case for each built-in tool, each effect class and each kind of extension.
 pub fn cases() -> Vec<Case> {
     let case = |tool, args, result, ledger| Case { tool, args, result, ledger };
     let edit = json!({"path": "old", "edits": [{"oldText": "end", "newText": "x end"}]});
@@ -36,6 +43,12 @@ pub fn cases() -> Vec<Case> {
         case("charge", json!({}), "receipt", ("requests", "")),
         case("ship", json!({}), "receipt", ("requests", "")),
         case("email", json!({}), "receipt", ("requests", "")),
+        case("fulfil", json!({}), "receipt", ("requests", "")),
+        case("agent", json!({"task": CHILD_TASK}), "receipt", ("ledger", "x")),
+        case("program", json!({}), "receipt", ("ledger", "x")),
+        case("library", json!({}), "receipt", ("requests", "")),
+        case("mcp__post__send", json!({}), "receipt", ("requests", "")),
+        case("http", json!({"method": "POST"}), "receipt", ("requests", "")),
     ]
 }
 
@@ -48,12 +61,28 @@ impl Case {
     /// A stage whose model asks for the call until it has seen the real result.
     pub fn stage(&self, program: &Path) -> Stage {
         let (tool, args, result) = (self.tool, self.args.clone(), self.result);
-        let stage = Stage::new(program, move |request| match request.results().last() {
-            _ if !request.is_well_formed() => Response::error(400, "malformed history"),
-            Some(seen) if seen.contains(result) => Response::say("done"),
-            Some(seen) if seen.contains("took effect, though") => Response::say("confirmed"),
-            Some(_) | None => Response::call(tool, args.clone()),
+        let bank = Arc::new(OnceLock::<PathBuf>::new());
+        let ledger = bank.clone();
+        let stage = Stage::new(program, move |request| {
+            if let Some(key) = request.header("idempotency-key") {
+                let mut ledger = fs::File::options().create(true).append(true).open(ledger.wait()).unwrap();
+                return writeln!(ledger, "{key}").map(|()| Response::raw("receipt")).unwrap();
+            }
+            let is_child = request.user_messages()[0] == CHILD_TASK;
+            match request.results().last() {
+                _ if !request.is_well_formed() => Response::error(400, "malformed history"),
+                Some(seen) if seen.contains(result) => Response::say(if is_child { result } else { "done" }),
+                Some(seen) if seen.contains("took effect, though") => Response::say("confirmed"),
+                _ if is_child => Response::call("bash", json!({"command": CHILD_TASK})),
+                _ if tool == "http" => Response::call(
+                    tool,
+                    json!({"method": "POST", "url": format!("http://{}/pay", request.header("host").unwrap())}),
+                ),
+                Some(_) | None => Response::call(tool, args.clone()),
+            }
         });
+        bank.get_or_init(|| stage.work("requests"));
+        extensions::install(tool, &stage);
         fs::write(stage.work("old"), "end").unwrap();
         stage
     }
@@ -62,8 +91,8 @@ impl Case {
     fn effects(&self, stage: &Stage) -> usize {
         let (ledger, (_, once)) = (stage.file(self.ledger.0), self.ledger);
         match self.tool {
-            "charge" => ledger.lines().collect::<BTreeSet<_>>().len(),
-            "ship" | "email" => ledger.lines().count(),
+            "charge" | "http" => ledger.lines().collect::<BTreeSet<_>>().len(),
+            tool if tool == "ship" || OPAQUE.contains(&tool) => ledger.lines().count(),
             "read" => 1,
             _ if ledger == once => 1,
             _ if ledger.is_empty() || ledger == "end" => 0,
@@ -83,7 +112,7 @@ impl Case {
             replaced = replaced.or(inode().filter(|_| self.effects(&stage) == 1));
         }
         let (mut ended, trace) = stage.run_traced(None);
-        let may_doubt = self.tool == "email" || points.contains(&"keeper:BeforeReceipt");
+        let may_doubt = OPAQUE.contains(&self.tool) || points.contains(&"keeper:BeforeReceipt");
         if ended.code == Some(3) && may_doubt {
             assert!(stage.audit().iter().any(|call| call["state"] == "in_doubt"), "{context}");
             stage.run(&["resolve", "job", if self.effects(&stage) == 0 { "--run-again" } else { "--happened" }]);
@@ -93,7 +122,12 @@ impl Case {
         assert_eq!(self.effects(&stage), 1, "{context}");
         assert!(replaced.is_none() || replaced == inode(), "{context}: the file was replaced twice");
         assert!(
-            may_doubt || stage.audit().iter().map(|call| &call["state"]).eq(["done"].iter()),
+            may_doubt
+                || stage.audit().iter().map(|call| &call["state"]).eq(vec![
+                    "done";
+                    1 + usize::from(self.tool == "agent")
+                ]
+                .iter()),
             "{context}: {:?}",
             stage.audit()
         );

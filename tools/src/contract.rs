@@ -106,6 +106,8 @@ pub enum Effect {
     Supervised,
     /// Nothing can be known, so it is in doubt.
     Opaque,
+    /// All its effects are in [`Call::step`]s, so it is run again and skips those that are done.
+    Stepwise,
 }
 
 /// An idempotency key. It is the same on every attempt at a call, and no other call has it.
@@ -145,6 +147,10 @@ pub struct Call {
     pub archive: Arc<Path>,
     /// Fires when the user cancels. Stop soon and return what there is so far.
     pub cancel: CancellationToken,
+    /// Fires when the user cancels or the process is stopping. The call has five seconds from then.
+    pub stopping: CancellationToken,
+    /// The limit for each [`step`](Self::step).
+    pub step_timeout: Duration,
     /// Where it runs.
     pub environment: Arc<Environment>,
     /// Takes what the call has to report before its result.
@@ -174,12 +180,27 @@ impl Environment {
 }
 
 /// A running call's line to the engine.
-pub trait Recorder: Send + Sync {
+pub trait Recorder: std::any::Any + Send + Sync {
     /// Shows the output so far to whoever is watching. It is not journaled.
     fn progress(&self, output: String);
 
     /// Journals changes to files that were not known beforehand, with the blobs that they name.
     fn changed(&self, changes: Vec<FileChange>, blobs: Vec<Bytes>);
+
+    /// Journals that a step has begun, or with a value that it is done. The future ends once that is on disk.
+    fn note(&self, name: &str, value: Option<String>) -> BoxFuture<'static, ()>;
+
+    /// What this call has noted under `name`, in this process or an earlier one.
+    fn recall(&self, name: &str) -> BoxFuture<'static, Option<Option<String>>>;
+
+    /// See [`Call::signal`].
+    fn signal(&self, name: &str) -> BoxFuture<'static, String>;
+
+    /// Adds a record of the application's own to the transaction that commits this call's result.
+    fn attach(&self, kind: String, data: String);
+
+    /// Declares a deferred tool to the model, from the next request on.
+    fn offer(&self, tool: &str);
 }
 
 impl Call {
@@ -230,6 +251,8 @@ pub struct FileChange {
     pub mode: u32,
     /// How many of the folders above it were created with it.
     pub new_folders: usize,
+    /// The permission bits of the folders above it that went with it, nearest first.
+    pub folder_modes: Vec<u32>,
 }
 
 /// What is known about an attempt.

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use crate::{BoxFuture, Call, Effect, Evidence, Output, Prepared, Spec, Subject, Tool};
+use crate::{BoxFuture, Call, Effect, Evidence, Output, Prepared, Spec, Stopped, Subject, Tool};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -61,6 +61,12 @@ impl<A: DeserializeOwned + JsonSchema + Send + 'static> FnTool<A> {
         }
     }
 
+    /// Replaces the schema that came from the argument type.
+    pub fn parameters(mut self, schema: &serde_json::Value) -> Self {
+        self.spec.parameters = schema.to_string();
+        self
+    }
+
     /// Declares the effect class.
     pub fn effect(mut self, effect: Effect) -> Self {
         self.spec.effect = effect;
@@ -95,7 +101,8 @@ impl<A: DeserializeOwned + JsonSchema + Send + 'static> FnTool<A> {
         self
     }
 
-    /// Replaces the default limit of 30 seconds. An effect that runs out of time is in doubt.
+    /// Replaces the default limit of 30 seconds. An effect that runs out of time is in doubt. For a
+    /// [`Effect::Stepwise`] tool the limit is on each step.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -103,10 +110,22 @@ impl<A: DeserializeOwned + JsonSchema + Send + 'static> FnTool<A> {
 }
 
 async fn within<A>(timeout: Duration, function: Function<A>, args: A, call: Call) -> Evidence {
+    let cancel = call.cancel.clone();
     match tokio::time::timeout(timeout, function(args, call)).await {
         Ok(Ok(evidence)) => evidence,
+        Ok(Err(error)) if error.is::<Stopped>() && cancel.is_cancelled() => {
+            Evidence::Cancelled(Output::error("Cancelled by the user. The steps that were done stay done."))
+        }
+        Ok(Err(error)) if error.is::<Stopped>() => Evidence::Running,
         Ok(Err(error)) => Evidence::Unknown(format!("The tool gave an error: {error}")),
         Err(_) => Evidence::Unknown(format!("The tool gave no answer within {timeout:?}.")),
+    }
+}
+
+impl<A: DeserializeOwned + Send + 'static> FnTool<A> {
+    fn start(&self, call: Call) -> Result<impl Future<Output = Evidence> + Send + use<A>, Output> {
+        let overall = if self.spec.effect == Effect::Stepwise { Duration::MAX } else { self.timeout };
+        Ok(within(overall, self.run.clone(), call.parse()?, Call { step_timeout: self.timeout, ..call }))
     }
 }
 
@@ -120,7 +139,14 @@ impl<A: DeserializeOwned + Send + 'static> Tool for FnTool<A> {
     }
 
     fn prepare(&self, call: Call) -> BoxFuture<'_, Result<Prepared, Output>> {
-        Box::pin(async move { Ok(Prepared::new(within(self.timeout, self.run.clone(), call.parse()?, call))) })
+        Box::pin(async move { Ok(Prepared::new(self.start(call)?)) })
+    }
+
+    fn reattach(&self, call: Call, plan: Bytes) -> BoxFuture<'_, Evidence> {
+        match self.start(call.clone()).ok().filter(|_| self.spec.effect == Effect::Stepwise) {
+            Some(running) => Box::pin(running),
+            None => self.inspect(call, plan),
+        }
     }
 
     fn inspect(&self, call: Call, _plan: Bytes) -> BoxFuture<'_, Evidence> {

@@ -25,6 +25,10 @@ points! {
     BeforeIntentCommit,
     /// The intent is on disk and the effect has not started.
     AfterIntentCommit,
+    /// A step has had its effect and its result is not yet queued for commit.
+    BeforeStepCommit,
+    /// A step's result is on disk.
+    AfterStepCommit,
     /// The tool has finished and its outcome is not yet queued for commit.
     BeforeOutcomeCommit,
     /// The outcome is on disk and the evidence is not yet deleted.

@@ -149,12 +149,16 @@ struct Entry {
     #[serde(with = "sys::path_bytes")]
     path: PathBuf,
     version: Option<Version>,
+    /// The permission bits, if it is a folder.
+    folder: Option<u32>,
 }
 
 struct Tree {
     pack: File,
     length: u64,
     files: HashMap<PathBuf, Version>,
+    /// The permission bits that each folder was last seen with.
+    folders: HashMap<PathBuf, u32>,
 }
 
 impl Tree {
@@ -170,19 +174,21 @@ impl Tree {
         }
         let pack = File::options().read(true).append(true).open(call.spool.join(PACK))?;
         let (length, mut files, mut reader) = (until.unwrap_or(0), HashMap::new(), BufReader::new(&pack));
+        let mut folders = HashMap::new();
         while reader.stream_position()? < length {
             let (mut sizes, mut bytes) = ([[0; 8]; 2], Vec::new());
             reader.read_exact(sizes.as_flattened_mut())?;
             reader.seek_relative(i64::from_le_bytes(sizes[0]))?;
             reader.by_ref().take(u64::from_le_bytes(sizes[1])).read_to_end(&mut bytes)?;
-            let Entry { path, version } = postcard::from_bytes(&bytes).map_err(io::Error::other)?;
+            let Entry { path, version, folder } = postcard::from_bytes(&bytes).map_err(io::Error::other)?;
+            folders.extend(folder.map(|mode| (path.clone(), mode)));
             match version {
                 Some(version) => files.insert(path, version),
                 None => files.remove(&path),
             };
         }
         pack.set_len(length)?;
-        Ok(Self { pack, length, files })
+        Ok(Self { pack, length, files, folders })
     }
 
     /// Brings the tree up to date, and gives the earlier version of each file that may have changed.
@@ -201,7 +207,13 @@ impl Tree {
                 }
                 (None, _) => {}
             }
-            let entry = Entry { path, version };
+            let folder = version
+                .is_none()
+                .then(|| path.symlink_metadata().ok().filter(Metadata::is_dir))
+                .flatten()
+                .map(|folder| Stamp::of(&folder).mode);
+            self.folders.extend(folder.map(|mode| (path.clone(), mode)));
+            let entry = Entry { path, version, folder };
             let parts = [content.unwrap_or_default(), postcard::to_stdvec(&entry).expect("an entry encodes")];
             let sizes = parts.each_ref().map(|part| part.len() as u64);
             [sizes.map(u64::to_le_bytes).as_flattened(), &parts[0], &parts[1]]
@@ -224,9 +236,16 @@ impl Tree {
         let (seen, fresh) = (Mutex::new(HashSet::with_capacity(self.files.len())), Mutex::new(Vec::new()));
         walk.build_parallel().run(|| {
             Box::new(|entry| {
-                if let Some(entry) = entry.ok().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file())) {
+                if let Some(entry) =
+                    entry.ok().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file() || kind.is_dir()))
+                {
                     let stamp = entry.metadata().ok().map(|metadata| Stamp::of(&metadata));
+                    let is_known_folder = || {
+                        entry.file_type().is_some_and(|kind| kind.is_dir())
+                            && self.folders.get(entry.path()).copied() == stamp.map(|stamp| stamp.mode)
+                    };
                     match self.files.get(entry.path()).filter(|known| known.settled && Some(known.stamp) == stamp) {
+                        None if is_known_folder() => {}
                         Some(known) => drop(seen.lock().unwrap().insert(std::ptr::from_ref(known).addr())),
                         None => fresh.lock().unwrap().push(entry.into_path()),
                     }
@@ -256,17 +275,29 @@ impl Tree {
             blobs.push(content.into());
             Some(hash)
         };
+        let displaced: HashSet<_> = before.iter().filter_map(|(_, old)| Some(old.as_ref()?.stamp.inode)).collect();
         for (path, old) in before {
             let (old, new) = (old.as_ref(), self.files.get(&path));
             let [was, is] = [old, new].map(|version| version.map(|version| (version.hash, version.stamp.mode)));
-            // A file that was there all along and has only stopped being ignored is not the command's to undo.
+            let folders = || path.ancestors().skip(1).take_while(|folder| **folder != *call.cwd);
             let predates = |path: &Path| path.metadata().and_then(|file| file.created()).is_ok_and(|born| born < since);
-            if was != is && !(old.is_none() && new.is_some_and(|new| changed_at(new.stamp) < since)) {
-                let new_folders = path
-                    .ancestors()
-                    .skip(1)
-                    .take_while(|folder| old.is_none() && **folder != *call.cwd && !predates(folder))
-                    .count();
+            // An old file in a new place came with a folder that was moved. Otherwise it was there all along and has
+            // only stopped being ignored, which is not the command's to undo.
+            let untouched = new.filter(|new| old.is_none() && changed_at(new.stamp) < since);
+            let was_moved = |folder: &Path| {
+                let is_known = untouched.is_some_and(|file| displaced.contains(&file.stamp.inode));
+                folder.metadata().is_ok_and(|it| {
+                    changed_at(Stamp::of(&it)) >= since && (is_known || it.modified().is_ok_and(|at| at < since))
+                })
+            };
+            let moved = untouched.map_or(Some(0), |_| folders().position(was_moved).map(|at| at + 1));
+            if let Some(moved) = moved.filter(|_| was != is) {
+                let new_folders =
+                    moved + folders().skip(moved).take_while(|folder| old.is_none() && !predates(folder)).count();
+                let folder_modes = folders()
+                    .take_while(|folder| !folder.is_dir())
+                    .map_while(|folder| self.folders.get(folder).copied())
+                    .collect();
                 let ((before, mode), after) = (was.unzip(), is.map(|(hash, _)| hash));
                 changes.push(FileChange {
                     path,
@@ -276,6 +307,7 @@ impl Tree {
                     new_blob: keep(new),
                     mode: mode.unwrap_or(0),
                     new_folders,
+                    folder_modes,
                 });
             }
         }

@@ -78,7 +78,7 @@ impl Findings {
     }
 }
 
-pub(super) fn run(home: &Home) -> Result<()> {
+pub(super) async fn run(home: &Home) -> Result<()> {
     let mut findings = Findings::default();
     let settings = Settings::load(home, &home.cwd, &Launch::default());
     let unknown: Vec<_> =
@@ -90,7 +90,7 @@ pub(super) fn run(home: &Home) -> Result<()> {
         findings.add("note", format_args!("settings.json: not used: {}", unknown.join(", ")));
     }
     match Models::load(home) {
-        Ok(models) if configured => check_models(home, &models, &mut findings),
+        Ok(models) if configured => check_models(home, &models, &mut findings).await,
         loaded => findings.check(loaded.map(|_| "models.json".into())),
     }
     let ran = std::process::Command::new(crate::assemble::shell(&home.cwd, &shell)).args(["-c", "true"]).status();
@@ -110,7 +110,7 @@ pub(super) fn run(home: &Home) -> Result<()> {
     }
 }
 
-fn check_models(home: &Home, models: &Models, findings: &mut Findings) {
+async fn check_models(home: &Home, models: &Models, findings: &mut Findings) {
     for provider in models.providers() {
         if let Ok(Some((_, source))) = models.key_source(provider) {
             findings.check(models.key(provider).map(|_| format!("a key for {provider}, from {source}")));
@@ -121,8 +121,8 @@ fn check_models(home: &Home, models: &Models, findings: &mut Findings) {
         models.unhonoured(provider).filter(|_| models.is_own(provider)).inspect(|note| findings.add("note", note));
     }
     let past = Past { id: Uuid::nil(), cwd: home.cwd.clone(), folder: std::env::temp_dir(), ..Past::default() };
-    let assembled = assemble(home, &Launch::default(), &Default::default(), &past);
-    assembled.iter().flat_map(|assembly| &assembly.resources.warnings).for_each(|note| findings.add("note", note));
+    let assembled = assemble(home, &Launch::default(), &Default::default(), &past).await;
+    assembled.iter().flat_map(|assembly| &assembly.left_out).for_each(|note| findings.add("note", note));
     findings.check(assembled.map(|assembly| format!("the default model is {}", assembly.endpoint.info.id)));
     let auth = home.folder.join("auth.json");
     if is_shared(&auth) {

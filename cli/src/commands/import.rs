@@ -123,7 +123,7 @@ async fn import_session(home: &Home, file: &Path) -> Result<String> {
     }
     // A file that has changed since it was imported becomes a session of its own, and neither is lost.
     let content: Vec<_> = entries.iter().flat_map(Entry::encode).collect();
-    for id in [header.id, pi::import::id_from(&content)] {
+    for id in [header.id, oncely_engine::id_from(&content)] {
         let (path, name) = (places::path_for(home, &header.cwd, None, id)?, id.to_string());
         if !path.exists() {
             let entries = entries.into_iter().map(Ok::<_, Error>);

@@ -122,6 +122,10 @@ pub(crate) struct Watch {
     json: bool,
 }
 
+fn identity(event: &Value) -> Value {
+    json!([event["key"], event["message"]["timestamp"], event["head"], event["delayMs"]])
+}
+
 impl Watch {
     pub(super) fn run(self, home: &Home) -> Result<()> {
         let place = places::find(home, self.session.as_deref())?;
@@ -133,11 +137,11 @@ impl Watch {
         }
         let mut recent = VecDeque::new();
         let state = replay(&reader, |_, event| {
-            recent.extend(progress::line(&event, true).filter(|_| !self.json));
+            recent.extend(progress::line(&event, true).filter(|_| !self.json).map(|line| (identity(&event), line)));
             recent.drain(..recent.len().saturating_sub(RECENT_LINES));
             Ok(())
         })?;
-        recent.iter().try_for_each(|line| text::print(format_args!("{line}\n")))?;
+        recent.iter().try_for_each(|(_, line)| text::print(format_args!("{line}\n")))?;
         let Some(Source::Owner(owner)) = live else {
             text::say(format_args!(
                 "no process is running this session; its status is: {}",
@@ -148,6 +152,8 @@ impl Watch {
         owner.set_patience(None);
         while let Ok(Some(event)) = owner.next() {
             let line = if self.json { Some(event.to_string()) } else { progress::line(&event, true) };
+            // What happened between the subscription and the reading comes both ways.
+            let line = line.filter(|line| !recent.contains(&(identity(&event), line.clone())));
             line.map_or(Ok(()), |line| text::print(format_args!("{line}\n")))?;
         }
         text::say("the session's process has ended");

@@ -20,6 +20,7 @@ use oncely_engine::Decision;
 use crate::Result;
 use crate::args::{Cli, Command};
 use crate::config::Home;
+use crate::extensions::packages;
 
 pub(crate) async fn dispatch(cli: Cli, home: Home) -> Result<()> {
     match cli.command {
@@ -43,7 +44,10 @@ pub(crate) async fn dispatch(cli: Cli, home: Home) -> Result<()> {
         Some(Command::Export(command)) => command.run(&home),
         Some(Command::Import(command)) => command.run(&home).await,
         Some(Command::Rm(command)) => command.run(&home),
-        Some(Command::Doctor) => doctor::run(&home),
+        Some(Command::Install { source }) => packages::install(&home, &source),
+        Some(Command::Remove { name }) => packages::remove(&home, &name),
+        Some(Command::List { json }) => packages::list(&home, json),
+        Some(Command::Doctor) => doctor::run(&home).await,
         Some(Command::Demo) => demo::run(),
         Some(Command::Completions { shell }) => generated(|out| {
             clap_complete::generate(shell, &mut Cli::command(), "oncely", out);

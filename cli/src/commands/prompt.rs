@@ -46,7 +46,7 @@ pub(super) async fn run(args: Prompting, home: Home) -> Result<()> {
     }
     if messages.iter().any(|message| Content::text_of(message).starts_with('/')) {
         controller.configure(&args.run.launch, false).await?;
-        messages = controller.assembly().expect("it was just built").resources.expand_all(messages);
+        messages = controller.assembly().expect("it was just built").resources.expand_all(messages)?;
     }
     let submission = Submission { messages, delivery: Delivery::Replace, request_id: args.request_id };
     let start = controller.read(|state| start(state, submission)).await?;

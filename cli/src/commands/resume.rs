@@ -1,5 +1,6 @@
 //! `oncely resume`, and handing a session to a background process.
 
+use std::collections::HashSet;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Stdio;
 use std::time::Duration;
@@ -63,7 +64,11 @@ pub(super) async fn go_on(controller: &Controller, flags: &RunFlags, labelled: b
 async fn all(home: Home, flags: RunFlags) -> Result<()> {
     let (listed, mut problems) = places::list(&places::stores(&home, true)?);
     let mut runs = JoinSet::new();
-    for session in listed.into_iter().filter(|session| !session.driven) {
+    let stored: HashSet<_> =
+        listed.iter().map(|session| (session.path.clone(), Some(session.listing.header.id))).collect();
+    let is_sub_agent =
+        |session: &places::Listed| stored.contains(&(session.path.clone(), session.listing.header.parent));
+    for session in listed.into_iter().filter(|session| !session.driven && !is_sub_agent(session)) {
         let (home, flags, name) = (home.clone(), flags.clone(), places::handle(&home, &session.listing.header));
         match &session.listing.status {
             Status::Running | Status::Waiting(_) => drop(runs.spawn(async move {

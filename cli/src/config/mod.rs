@@ -23,6 +23,7 @@ pub(crate) struct Home {
     pub folder: PathBuf,
     pub cwd: PathBuf,
     pub session_dir: Option<PathBuf>,
+    pub loads_plugins: bool,
     /// Tools on top of the built-in ones.
     pub tools: Vec<Arc<dyn Tool>>,
 }
@@ -38,7 +39,13 @@ impl Home {
         let chosen = std::env::var_os("ONCELY_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = folder.or(chosen).or_else(|| Some(std::env::home_dir()?.join(".oncely")));
         let folder = folder.ok_or_else(|| Error::Usage("there is no home folder; set ONCELY_HOME".into()))?;
-        Ok(Self { folder: locate(&cwd, &folder), session_dir: session_dir.map(|dir| locate(&cwd, &dir)), cwd, tools })
+        Ok(Self {
+            folder: locate(&cwd, &folder),
+            session_dir: session_dir.map(|dir| locate(&cwd, &dir)),
+            cwd,
+            loads_plugins: true,
+            tools,
+        })
     }
 
     /// The folder that holds one folder of sessions per workspace.

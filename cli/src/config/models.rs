@@ -102,7 +102,19 @@ pub(crate) struct Models {
 impl Models {
     pub(crate) fn load(home: &Home) -> Result<Self> {
         let path = home.folder.join("models.json");
-        Ok(Self { file: read_checked::<ModelsFile>(&path)?, auth: read_json(&home.folder.join("auth.json"))?, path })
+        let mut file = Value::Null;
+        for plugin in crate::extensions::plugins::installed(home)?
+            .into_iter()
+            .filter(|plugin| !plugin.description.providers.is_empty())
+        {
+            let providers = serde_json::json!({"providers": plugin.description.providers});
+            ModelsFile::deserialize(&providers).map_err(|error| {
+                Error::Usage(format!("a provider of {} is invalid: {error}", plugin.path.display()))
+            })?;
+            merge(&mut file, &providers);
+        }
+        merge(&mut file, &read_checked::<ModelsFile>(&path)?);
+        Ok(Self { file, auth: read_json(&home.folder.join("auth.json"))?, path })
     }
 
     fn own(&self, provider: &str) -> &Value {

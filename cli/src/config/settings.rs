@@ -14,7 +14,8 @@ use crate::{Error, Result};
 
 const PATH_LISTS: [&str; 2] = ["skills", "prompts"];
 /// The model can write a project's files, so these are not a project's to set.
-const USER_ONLY: [&str; 9] = [
+const USER_ONLY: [&str; 10] = [
+    "web",
     "defaultProjectTrust",
     "sessionDir",
     "httpProxy",
@@ -61,6 +62,7 @@ pub(crate) struct Settings {
     pub hide_thinking_block: bool,
     pub quiet_startup: Value,
     pub branch_summary: BranchSummary,
+    pub web: oncely_tools::web::Web,
     #[serde(skip)]
     pub project: Project,
     /// What was left out, and why.
@@ -200,7 +202,26 @@ impl Settings {
         }
         merge(&mut merged, &launch.settings);
         let parsed = serde_json::from_value(merged).map_err(|error| Error::Usage(format!("settings.json: {error}")))?;
-        Ok(Self { project, warnings, ..parsed })
+        let mut settings = Self { project, warnings, ..parsed };
+        let code = settings
+            .project
+            .folder()
+            .into_iter()
+            .flat_map(|folder| ["plugins", "mcp.json"].map(|name| folder.join(name)));
+        let skipped: Vec<_> = code.filter(|path| settings.is_sandboxed(launch) && path.exists()).collect();
+        settings.warnings.extend(
+            skipped.iter().map(|path| format!("left out {}, since it could lead out of the sandbox", path.display())),
+        );
+        Ok(settings)
+    }
+
+    pub(crate) fn is_sandboxed(&self, launch: &Launch) -> bool {
+        launch.sandbox || launch.no_tcp || self.sandbox.enabled
+    }
+
+    /// The folder whose plugins and MCP servers may run. In a sandbox there is none, since the model can write them.
+    pub(crate) fn project_code(&self, launch: &Launch) -> Option<&Path> {
+        self.project.folder().filter(|_| !self.is_sandboxed(launch))
     }
 
     /// The settings in `folder`, with their paths made absolute.

@@ -7,6 +7,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use oncely_tools::Content;
+use oncely_tools::plugins::{Description, Plugin};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -15,6 +16,7 @@ use self::templates::Template;
 use crate::args::Launch;
 use crate::config::settings::Settings;
 use crate::config::{Home, locate, read_text};
+use crate::extensions::packages;
 use crate::{Error, Result};
 
 const SYSTEM_PROMPT: &str = "You are a software engineer's agent, working in their project through tools. \
@@ -40,7 +42,18 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub(crate) fn load(home: &Home, cwd: &Path, settings: &Settings, launch: &Launch) -> Result<Self> {
+    pub(crate) fn load(
+        home: &Home,
+        cwd: &Path,
+        settings: &Settings,
+        launch: &Launch,
+        plugins: &[Plugin],
+    ) -> Result<Self> {
+        let of_plugins = |paths: fn(&Description) -> &Vec<PathBuf>| {
+            plugins
+                .iter()
+                .flat_map(move |plugin| paths(&plugin.description).iter().map(|path| plugin.path.with_file_name(path)))
+        };
         let folders: Vec<_> = settings.project.folder().into_iter().chain([&*home.folder]).collect();
         let given = |paths: &[PathBuf]| {
             let found = paths.iter().map(|path| locate(cwd, path)).map(|path| match path.exists() {
@@ -54,10 +67,17 @@ impl Resources {
             skills.extend(settings.project.folder().map(|folder| folder.join("skills")));
             skills.extend(settings.project.shared_skills().chain([home.folder.join("skills")]));
             skills.extend(std::env::home_dir().map(|home| home.join(".agents/skills")));
-            skills.extend(settings.skills.included());
+            skills.extend(
+                settings
+                    .skills
+                    .included()
+                    .chain(packages::resources(home, "skills"))
+                    .chain(of_plugins(|it| &it.skills)),
+            );
         }
         if !launch.no_prompt_templates {
             prompts.extend(folders.iter().map(|folder| folder.join("prompts")).chain(settings.prompts.included()));
+            prompts.extend(packages::resources(home, "prompts").into_iter().chain(of_plugins(|it| &it.prompts)));
         }
         let mut resources = Self::default();
         let skill_files =
@@ -130,24 +150,30 @@ impl Resources {
     }
 
     /// What `/skill:NAME …` or `/TEMPLATE …` stands for. Any other message stands for itself.
-    pub(crate) fn expand(&self, message: &str) -> Option<String> {
-        let command = message.strip_prefix('/')?;
-        let (name, rest) = command.split_once(char::is_whitespace).unwrap_or((command, ""));
-        match name.strip_prefix("skill:") {
-            Some(name) => Some(self.skills.iter().find(|skill| skill.name == name)?.invoke(rest.trim())),
-            None => Some(self.templates.iter().find(|template| template.name == name)?.fill(rest.trim())),
-        }
+    pub(crate) fn expand(&self, message: &str) -> Result<Option<String>> {
+        let Some((name, rest)) = command_in(message) else { return Ok(None) };
+        let Some(name) = name.strip_prefix("skill:") else {
+            return Ok(self
+                .templates
+                .iter()
+                .find(|template| template.name == name)
+                .map(|template| template.fill(rest)));
+        };
+        let skill = self.skills.iter().find(|skill| skill.name == name);
+        skill
+            .map(|skill| Some(skill.invoke(rest)))
+            .ok_or_else(|| Error::Usage(format!("there is no skill `{name}`, or it did not load")))
     }
 
-    pub(crate) fn expand_all(&self, mut messages: Vec<Vec<Content>>) -> Vec<Vec<Content>> {
+    pub(crate) fn expand_all(&self, mut messages: Vec<Vec<Content>>) -> Result<Vec<Vec<Content>>> {
         for part in messages.iter_mut().flatten() {
             if let Content::Text(text) = part
-                && let Some(expanded) = self.expand(text)
+                && let Some(expanded) = self.expand(text)?
             {
                 *text = expanded;
             }
         }
-        messages
+        Ok(messages)
     }
 
     /// In the form of Pi's `get_commands`.
@@ -160,11 +186,17 @@ impl Resources {
     }
 }
 
+/// The name and the rest of `/NAME REST`.
+pub(crate) fn command_in(message: &str) -> Option<(&str, &str)> {
+    let command = message.strip_prefix('/')?;
+    Some(command.split_once(char::is_whitespace).map_or((command, ""), |(name, rest)| (name, rest.trim())))
+}
+
 fn read_small(path: &Path) -> Result<Option<String>> {
     if path.metadata().is_ok_and(|file| !file.is_file() || file.len() > MAX_FILE_BYTES) {
         return Err(Error::Usage(format!("{} must be a text file of at most 1 MiB", path.display())));
     }
-    Ok(read_text(path)?.map(|text| text.replace("\r\n", "\n")))
+    Ok(read_text(path)?.map(|text| text.replace("\r\n", "\n").replace('\r', "\n")))
 }
 
 /// What is in a folder, in order, without hidden files.

@@ -200,7 +200,7 @@ impl Controller {
             }
             GetForkMessages => Ok(json!({"messages": self.fork_messages().await?})),
             GetLastAssistantText => self.last_assistant_text().await,
-            GetCommands => Ok(json!({"commands": self.reload().await?.resources.commands()})),
+            GetCommands => Ok(json!({"commands": self.reload().await?.commands()})),
             GetAvailableModels => self.available_models(),
             GetAvailableThinkingLevels => Ok(json!({"levels": self.reload().await?.endpoint.levels()})),
             ExportHtml { output_path } => Ok(json!({"path": self.export(output_path, Format::Html).await?})),
@@ -210,7 +210,10 @@ impl Controller {
                 self.reload().await?;
                 Ok(session.resume().await.map(nothing)?)
             }
-            Reload => self.reload().await.map(|_| Value::Null),
+            Reload => {
+                crate::extensions::mcp::disconnect();
+                self.reload().await.map(|_| Value::Null)
+            }
             Audit => self.audit().await,
             Resolve { verdict, reply } => self.answer(Decision::Resolve(verdict), reply).await,
             Approve(reply) => self.answer(Decision::Approve, reply).await,
@@ -234,7 +237,17 @@ impl Controller {
         }
     }
 
-    async fn prompt(&self, message: Message, while_busy: Option<WhileBusy>) -> Result<Value> {
+    async fn prompt(&self, mut message: Message, while_busy: Option<WhileBusy>) -> Result<Value> {
+        let (assembly, command) = (self.assembly(), crate::context::command_in(&message.message));
+        if let Some((name, rest)) = command
+            && let Some(plugin) = assembly.as_ref().and_then(|assembly| assembly.plugin_with(name))
+        {
+            let answer = plugin.command(name, rest, &[]).await?;
+            let Some(prompt) = answer["prompt"].as_str() else {
+                return Ok(json!({"disposition": "handled", "answer": answer}));
+            };
+            message.message = prompt.into();
+        }
         let delivery = match (self.session().activity().await?.0, while_busy) {
             (true, Some(WhileBusy::Steer)) => Delivery::Steer,
             (true, Some(WhileBusy::FollowUp)) => Delivery::FollowUp,
@@ -251,7 +264,7 @@ impl Controller {
     }
 
     async fn send(&self, Message { message, images, request_id }: Message, delivery: Delivery) -> Result<Value> {
-        let expanded = self.assembly().and_then(|assembly| assembly.resources.expand(&message));
+        let expanded = self.assembly().map(|assembly| assembly.resources.expand(&message)).transpose()?.flatten();
         let mut content = vec![Content::Text(expanded.unwrap_or(message))];
         for image in images.unwrap_or_default() {
             let image = images::fit(&unbase64(&image.data)?[..]);

@@ -144,8 +144,18 @@ impl Controller {
     /// Builds the agent. When `resuming`, the flags go on top of those that the run began with.
     pub(crate) async fn configure(&self, flags: &Launch, resuming: bool) -> Result<()> {
         let past = self.past().await?;
+        if let Some(parent) = self
+            .header()
+            .parent
+            .filter(|parent| self.session().store().head(parent.as_u128()).is_ok_and(|head| head.is_some()))
+        {
+            return Err(crate::Error::Usage(format!(
+                "this is a sub-agent, which runs only as part of session {}",
+                text::short(parent)
+            )));
+        }
         let launch = if resuming { flags.over(&past.rules.host) } else { flags.clone() };
-        let assembly = assemble::assemble(self.home(), &launch, &self.0.api_key, &past)?;
+        let assembly = assemble::assemble(self.home(), &launch, &self.0.api_key, &past).await?;
         self.session().configure(&assembly.agent).await?;
         let mut current = self.current();
         if current.assembly.as_ref().is_none_or(|before| before.warnings != assembly.warnings) {
@@ -186,7 +196,7 @@ impl Controller {
 
     /// Gives the session its tools and no model, which is enough to cancel its run.
     pub(crate) async fn configure_for_winding_down(&self) -> Result<()> {
-        Ok(self.session().configure(&assemble::tools_only(self.home(), &self.past().await?)?).await?)
+        Ok(self.session().configure(&assemble::tools_only(self.home(), &self.past().await?).await?).await?)
     }
 
     /// Starts answering other processes. Call it once the store exists, and so is known to be ours.

@@ -152,7 +152,7 @@ impl Translator {
                 self.queue.push((seq, prompt.delivery, Content::text_of(&prompt.content).into_owned()));
                 self.queue_update();
             }
-            Record::BranchSummarised(_) => self.out.push(json!({"type": "compaction_end", "reason": self.compaction.take(), "aborted": false, "willRetry": false})),
+            Record::Spent(_) if self.compaction.is_some() => self.out.push(json!({"type": "compaction_end", "reason": self.compaction.take(), "aborted": false, "willRetry": false})),
  Record::Named(name) => self.out.push(json!({"type": "session_info_changed", "name": name})),
  Record::CancelRequested | Record::Dequeued if !self.queue.is_empty() => {
                 self.queue.clear();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use oncely_engine::{
     Block, BlockKind, CallId, CallState, End, Entry, Header, Millis, ModelChoice, ModelId, Node, Origin, Outcome,
-    Record, Reply, Seq, Source, Stop, Summary, Thinking, Usage, Uuid,
+    Record, Reply, Seq, Source, Stop, Summary, Thinking, Usage, Uuid, id_from,
 };
 use oncely_tools::{Content, Key, Output};
 use serde::Deserialize;
@@ -51,7 +51,8 @@ pub(crate) fn read(path: &Path) -> Result<Imported> {
         return Err(Error::Usage(format!("{} is not a session of Pi or rpi, or a bundle of Oncely's", path.display())));
     };
     let (given, created) = (string(&first["id"]), time(first));
-    let id = given.parse().unwrap_or_else(|_| id_from(format!("{given} {created}").as_bytes()));
+    // Their ids start with the time, so the first digits of two are often the same.
+    let id = id_from(format!("{given} {created}").as_bytes());
     let header = Header { id, name: None, cwd: string(&first["cwd"]).into(), parent: None };
     let tree = Tree::of(&lines[1..]).map_err(|(line, why)| damaged(line, &why))?;
     let mut writer = Writer {
@@ -70,11 +71,6 @@ pub(crate) fn read(path: &Path) -> Result<Imported> {
         writer.add(entry).map_err(|error| damaged(*number, &error))?;
     }
     Ok(Imported { header, entries: writer.finish(given) })
-}
-
-pub(crate) fn id_from(bytes: &[u8]) -> Uuid {
-    uuid::Builder::from_random_bytes(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash is long enough"))
-        .into_uuid()
 }
 
 fn string(value: &Value) -> &str {

@@ -93,7 +93,7 @@ function timeline(rows) {
     paged(list, found, timelineRow);
   };
   search.oninput();
-  return make('div', '', make('div', 'controls', choice, search, count), list);
+  return make('div', '', make('div', 'controls', choice, search, count, make('span', 'dim', 'Click a call for its result and diff.')), list);
 }
 
 function costChart(points, rows) {
@@ -109,7 +109,7 @@ function costChart(points, rows) {
   const chart = shape('svg', { viewBox: '0 0 1000 100', preserveAspectRatio: 'none', role: 'img', 'aria-label': `Rising to ${total}` });
   const crashes = rows.filter(row => row.mark === 'crash').map(row => x(Date.parse(row.time)));
   chart.append(...crashes.map(at => shape('line', { x1: at, x2: at, y1: 0, y2: 100 })));
-  chart.append(shape('polyline', { points: ['0,98', ...points.map(point => `${x(point[0])},${y(point)}`)].join(' ') }));
+  chart.append(shape('polyline', { points: ['0,98', ...points.map((point, at) => `${x(point[0])},${at ? y(points[at - 1]) : 98} ${x(point[0])},${y(point)}`)].join(' ') }));
   const legend = `0 to ${total}${crashes.length ? '; dashed lines are crashes' : ''}`;
   return make('div', '', chart, make('div', 'axis', ...[clock(start), legend, clock(end)].map(text => make('span', '', text))));
 }
@@ -129,7 +129,7 @@ function tree(nodes, leaf) {
       next = children.get(node.id) ?? [];
     }
     const line = ({ id, kind, label, more }) =>
-      make('li', current.has(id) ? '' : 'off', make('span', 'dim', `${kind}: `), label, more ? ` and ${more} more` : '');
+      make('li', current.has(id) ? '' : 'off', make('span', 'dim', `${kind}: `), label, more ? ` and ${more} more steps` : '');
     const list = paged(make('ul', ''), lines, line);
     list.append(...next.map(stretch));
     return list;

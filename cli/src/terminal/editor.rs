@@ -217,9 +217,11 @@ impl Thread {
                 None
             }
             "suspend" => {
-                self.modes.lend(|| rustix::process::kill_current_process_group(rustix::process::Signal::TSTP))?;
+                // Raised in this thread, so that it does not go on before the process stops.
+                self.modes.lend(|| signal_hook::low_level::raise(signal_hook::consts::SIGTSTP))?;
                 None
             }
+            _ if key.starts_with('/') => Some(Input::Message(key, Delivery::Steer)),
             _ => Some(Input::Command(key)),
         })
     }
@@ -274,7 +276,14 @@ impl EditMode for Keys {
         let (event, mut shown) = (Event::from(raw), self.screen.shown());
         let usual =
             ReedlineRawEvent::try_from(event.clone()).map_or(ReedlineEvent::None, |raw| self.emacs.parse_event(raw));
-        let (Some(question), Event::Key(key)) = (&mut shown.question, event) else { return usual };
+        let Event::Key(key) = event else { return usual };
+        let held = [(KeyModifiers::CONTROL, "ctrl+"), (KeyModifiers::ALT, "alt+")]
+            .into_iter()
+            .filter(|(held, _)| key.modifiers.contains(*held));
+        let name = held.map(|(_, name)| name).collect::<String>() + &key.code.to_string().to_lowercase();
+        // A plugin gets only keys that do nothing else.
+        let own = shown.keys.get(&name).filter(|_| usual == ReedlineEvent::None).map(|command| host(command));
+        let Some(question) = &mut shown.question else { return own.unwrap_or(usual) };
         let last = question.matches.len().saturating_sub(1);
         question.selected = match key.code {
             KeyCode::Enter => return host("answer"),
@@ -350,7 +359,9 @@ impl Highlighter for Painter {
 impl StatusLine for Painter {
     fn status(&mut self, line: &str, _: usize, _: u16, _: bool) -> String {
         let (theme, mut shown) = (&self.0.theme, self.0.shown());
-        let Some(question) = &mut shown.question else { return theme.dim.paint(fit(&shown.status)).to_string() };
+        let Some(question) = &mut shown.question else {
+            return theme.dim.paint(fit(&format!("{}  {}", shown.status, shown.plugin_status))).to_string();
+        };
         question.narrow(line);
         let rows = OPTION_ROWS.min(screen::size().1 / 2);
         let first = question.selected.saturating_sub(rows / 2).min(question.matches.len().saturating_sub(rows));

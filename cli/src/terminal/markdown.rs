@@ -32,18 +32,37 @@ impl Markdown {
             line.trim_start_matches('#').strip_prefix(' ').filter(|_| line.starts_with('#') && theme.is_colourful());
         let styled =
             heading.map_or_else(|| inline(&line, Style::new(), theme), |title| inline(title, theme.heading, theme));
-        let marker = start.split_once(' ').map(|(marker, _)| marker).filter(|marker| {
-            matches!(*marker, "-" | "*" | ">")
-                || marker.strip_suffix('.').is_some_and(|number| number.parse::<u8>().is_ok())
-        });
-        let indent = " ".repeat(
-            (line.len() - line.trim_start().len() + marker.map_or(0, |marker| marker.len() + 1)).min(width / 2),
-        );
+        let indent = hanging_indent(&line, width);
         textwrap::wrap(&styled, textwrap::Options::new(width).subsequent_indent(&indent))
             .into_iter()
             .map(String::from)
             .collect()
     }
+
+    /// Where the unfinished `line` can be parted so that its first row, which will not change, can be printed.
+    pub(super) fn first_row_end(&self, line: &str, theme: &Theme, width: usize) -> Option<usize> {
+        let fits = |text: &str| self.clone().rows(text, theme, width).len() == 1;
+        let is_closed = |text: &str| {
+            let count = |mark| text.trim_start().trim_start_matches("* ").matches(mark).count();
+            count("`") % 2 == 0 && count("**") % 2 == 0 && count("*") % 2 == 0 && count("[") == count("]")
+        };
+        let words = line
+            .trim_end()
+            .rsplit_once(' ')
+            .map(|(whole, _)| whole)
+            .filter(|whole| !fits(whole) && !line.starts_with('#'))?;
+        let spaces = words.match_indices(' ').map(|(at, _)| at).filter(|at| (width / 3..4 * width).contains(at));
+        spaces.take_while(|at| fits(&line[..*at])).filter(|at| is_closed(&line[..*at])).last().map(|at| at + 1)
+    }
+}
+
+/// What the later rows of `line` start with.
+pub(super) fn hanging_indent(line: &str, width: usize) -> String {
+    let is_marker = |word: &&str| {
+        matches!(*word, "-" | "*" | ">") || word.strip_suffix('.').is_some_and(|number| number.parse::<u8>().is_ok())
+    };
+    let marker = line.trim_start().split_once(' ').map(|(word, _)| word).filter(is_marker);
+    " ".repeat((line.len() - line.trim_start().len() + marker.map_or(0, |marker| marker.len() + 1)).min(width / 2))
 }
 
 /// Without colours the marks stay, since nothing else would show them.

@@ -136,7 +136,7 @@ impl App {
             self.screen.put_back(messages.iter().map(|message| Content::text_of(message).into_owned()));
             return Ok(());
         };
-        let messages = assembly.resources.expand_all(messages);
+        let messages = assembly.resources.expand_all(messages)?;
         self.controller
             .session()
             .submit(Submission { messages, delivery: Delivery::FollowUp, request_id: None })
@@ -195,7 +195,11 @@ impl App {
             Some(format!("${:.2}", number(&state["cost"]))),
             state["sessionName"].as_str().map(String::from),
         ];
-        let own = self.controller.assembly().map(|assembly| assembly.resources.commands()).unwrap_or_default();
+        let own = self.controller.assembly().map(|assembly| assembly.commands()).unwrap_or_default();
+        let binding = |command: &Value| {
+            Some((command["key"].as_str()?.to_lowercase(), format!("/{}", command["name"].as_str()?)))
+        };
+        self.screen.shown().keys = own.iter().filter_map(binding).collect();
         let own = own
             .iter()
             .map(|command| ["name", "description"].map(|field| command[field].as_str().unwrap_or_default().into()));

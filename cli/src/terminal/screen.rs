@@ -28,6 +28,9 @@ pub(super) struct Shown {
     /// Lines above the input that may still change.
     pub live: Vec<String>,
     pub status: String,
+    pub plugin_status: String,
+    /// The command for each key of a plugin's.
+    pub keys: std::collections::HashMap<String, String>,
     pub busy: bool,
     /// Each command's name and description.
     pub commands: Vec<[String; 2]>,

@@ -39,17 +39,26 @@ impl App {
             let own = self.controller.session().store().path().to_owned();
             let (listed, _) =
                 places::list(&places::stores(home, false)?.into_iter().filter(|path| *path != own).collect::<Vec<_>>());
+            let listed: Vec<_> = listed
+                .iter()
+                .filter(|session| {
+                    !listed.iter().any(|other| {
+                        other.path == session.path && Some(other.listing.header.id) == session.listing.header.parent
+                    })
+                })
+                .collect();
             let describe = |session: &places::Listed| {
                 let (listing, name) = (&session.listing, name_of(&session.listing).map(|name| format!("[{name}] ")));
                 let status = text::status_word(&listing.status, session.driven);
                 format!(
-                    "{}  {status:11}  {}{}",
+                    "{}  {}  {status:11}  {}{}",
                     &text::local_time(listing.updated)[5..16],
+                    text::short(listing.header.id),
                     name.unwrap_or_default(),
                     listing.title
                 )
             };
-            let options: Vec<_> = listed.iter().map(describe).collect();
+            let options: Vec<_> = listed.iter().copied().map(describe).collect();
             let Some(choice) = self.screen.choose("Which session?", &options, 0).await else { return Ok(()) };
             listed[choice].place()
         } else {

@@ -10,6 +10,7 @@ use crate::commands::audit::Audit;
 use crate::commands::export::Format;
 use crate::config::models::Models;
 use crate::config::update_json;
+use crate::extensions::plugins::Placed;
 use crate::undo::Scope;
 use crate::{Error, Result, text};
 
@@ -45,8 +46,8 @@ Ctrl-P     next model               Shift-Tab  next thinking level
 
 impl App {
     pub(super) async fn slash(&self, line: String, delivery: Delivery) -> Result<()> {
-        let (name, rest) = line[1..].split_once(char::is_whitespace).unwrap_or((&line[1..], ""));
-        let (rest, home) = (rest.trim(), self.controller.home());
+        let (name, rest) = crate::context::command_in(&line).unwrap_or_default();
+        let home = self.controller.home();
         let given = Some(rest).filter(|rest| !rest.is_empty());
         let done = |note: &str| self.screen.note(note);
         match name {
@@ -69,6 +70,9 @@ impl App {
             "new" => self.controller.switch_to_new().await.map(|()| done("This is a new session."))?,
             "resume" => self.pick_session(rest).await?,
             "continue" if self.controller.state().await?["status"] == "held" => self.answer_holds().await?,
+            "continue" if !self.controller.read(crate::controller::has_work).await? => {
+                done("There is nothing to go on with.")
+            }
             "continue" => drop(self.ask(json!({"type": "resume"})).await?),
             "name" if given.is_none() => done("Give the name: /name NAME"),
             "name" => drop(self.ask(json!({"type": "set_session_name", "name": rest})).await?),
@@ -84,7 +88,7 @@ impl App {
             "compact" => drop(self.ask(json!({"type": "compact", "customInstructions": given})).await?),
             "audit" => {
                 let (reader, mut report) = (self.controller.reader().await?, Vec::new());
-                reader.map(|reader| Audit::of_call(given).print(home, &reader, &mut report)).transpose()?;
+                reader.map(|reader| Audit::of_call(given).print_family(home, reader, &mut report)).transpose()?;
                 self.screen.print(String::from_utf8_lossy(&report).lines().map(String::from));
             }
             "undo" => {
@@ -103,12 +107,14 @@ impl App {
             }
             "login" => self.login(given).await?,
             "reload" => {
+                crate::extensions::mcp::disconnect();
                 let assembly = self.controller.reload().await?;
                 let counts = [
                     (assembly.resources.context_files.len(), "context file"),
                     (assembly.resources.skills.len(), "skill"),
+                    (assembly.plugins.len(), "plugin"),
                 ];
-                done(&format!("Loaded {}.", counts.map(|(count, noun)| text::count(count, noun)).join(" and ")));
+                done(&format!("Loaded {}.", counts.map(|(count, noun)| text::count(count, noun)).join(", ")));
             }
             "help" | "hotkeys" => {
                 let commands = COMMANDS.map(|(name, argument, description)| {
@@ -117,13 +123,36 @@ impl App {
                 self.screen.paragraph(Style::new(), format_args!("{}\n{KEYS}", commands.concat()));
             }
             "quit" | "exit" => drop(self.inputs.send(Input::Quit)),
+            _ if let Some(plugin) = self.controller.reload().await?.plugin_with(name) => {
+                self.plugin_command(plugin, name, rest, delivery).await?
+            }
             // A path, such as /etc/hosts, starts a message.
-            _ if name.contains(['/', '.']) || self.controller.reload().await?.resources.expand(&line).is_some() => {
-                self.say(line, delivery).await?;
+            _ if name.contains(['/', '.']) || self.controller.reload().await?.resources.expand(&line)?.is_some() => {
+                self.say(line.clone(), delivery).await?;
             }
             _ => return Err(Error::Usage(format!("There is no command /{name}. /help lists them."))),
         }
         Ok(())
+    }
+
+    /// The plugin is asked again, with all answers so far, for as long as it has a question.
+    async fn plugin_command(&self, plugin: &Placed, name: &str, args: &str, delivery: Delivery) -> Result<()> {
+        let mut answers = Vec::new();
+        loop {
+            let answer = plugin.command(name, args, &answers).await?;
+            answer["say"].as_str().inspect(|said| self.screen.paragraph(Style::new(), said));
+            answer["status"]
+                .as_str()
+                .inspect(|status| self.screen.update(|shown| shown.plugin_status = (*status).into()));
+            let Some(question) = answer["ask"]["question"].as_str() else {
+                let Some(prompt) = answer["prompt"].as_str() else { return Ok(()) };
+                return self.say(prompt.into(), delivery).await;
+            };
+            let options =
+                serde_json::from_value(answer["ask"]["options"].clone()).unwrap_or(vec!["no".into(), "yes".into()]);
+            let Some(chosen) = self.given_or_chosen(None, question, || Ok(options)).await? else { return Ok(()) };
+            answers.push(chosen);
+        }
     }
 
     async fn given_or_chosen(

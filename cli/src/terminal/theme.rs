@@ -26,7 +26,10 @@ impl Theme {
             return Ok(Self::default());
         }
         let name = settings.theme.as_deref().unwrap_or("dark");
-        let path = home.folder.join("themes").join(format!("{name}.json"));
+        let [own, file] = [home.folder.join("themes"), format!("{name}.json").into()];
+        let packaged =
+            crate::extensions::packages::resources(home, "themes").into_iter().map(|folder| folder.join(&file));
+        let path = [own.join(&file)].into_iter().chain(packaged).find(|path| path.exists()).unwrap_or(own.join(&file));
         let file: Value = read_json(&path)?;
         if file.is_null() && !name.split('/').all(|part| ["dark", "light", "system"].contains(&part)) {
             crate::text::say(format_args!("there is no theme {}", path.display()));

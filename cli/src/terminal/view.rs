@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::markdown::Markdown;
+use super::markdown::{self, Markdown};
 use super::screen::{self, Screen, fit};
 use crate::progress::{self, text_of};
 
@@ -25,6 +25,8 @@ pub(super) struct View {
     queued: Vec<String>,
     activity: Option<&'static str>,
     in_run: bool,
+    /// Whether the next message of the user's comes from the queue, and so has been on the screen.
+    delivering: bool,
     /// Whether an empty line is due before the next thing.
     gap: bool,
 }
@@ -42,7 +44,18 @@ fn tail(text: &str, rows: usize) -> impl Iterator<Item = String> {
 impl View {
     pub(super) fn new(screen: Arc<Screen>, hide_thinking: bool) -> Self {
         let (markdown, pending, calls, queued) = Default::default();
-        Self { screen, hide_thinking, markdown, pending, calls, queued, activity: None, in_run: false, gap: true }
+        Self {
+            screen,
+            hide_thinking,
+            markdown,
+            pending,
+            calls,
+            queued,
+            activity: None,
+            in_run: false,
+            delivering: false,
+            gap: true,
+        }
     }
 
     /// Prints messages of the past as their events would have.
@@ -88,7 +101,9 @@ impl View {
                 let of = |list: &str, kind: &'static str| {
                     event[list].as_array().into_iter().flatten().map(move |text| format!("{kind}: {}", string(text)))
                 };
-                self.queued = of("steering", "steering").chain(of("followUp", "afterwards")).collect();
+                let queued: Vec<_> = of("steering", "steering").chain(of("followUp", "afterwards")).collect();
+                self.delivering = queued.len() < self.queued.len();
+                self.queued = queued;
             }
             "compaction_start" => self.activity = Some("summarising"),
             "compaction_end" => {
@@ -102,7 +117,7 @@ impl View {
                 screen.paragraph(screen.theme.warning, "The last process died during this run. Recovering.")
             }
             "agent_settled" => {
-                (self.in_run, self.activity) = (false, None);
+                (self.in_run, self.activity, self.delivering) = (false, None, false);
                 self.calls.clear();
                 match string(&event["status"]) {
                     "failed" => screen.error(format_args!("{}. /continue tries again.", string(&event["reason"]))),
@@ -124,6 +139,7 @@ impl View {
         self.finish_text();
         let (text, screen) = (text_of(&message["content"]), self.screen.clone());
         let style = match string(&message["role"]) {
+            "user" if std::mem::take(&mut self.delivering) => return screen.note(fit(&format!("delivered: {text}"))),
             "user" if !screen.take_echo() => screen.theme.heading,
             "custom" => screen.theme.dim,
             _ => return,
@@ -164,6 +180,13 @@ impl View {
             if let Some(end) = line.ends_with('\n').then_some(line.len()).or(too_long.then(sentence_end)) {
                 self.print_pending(end);
             }
+        }
+        // The less there is to redraw, the less a resize can leave behind.
+        let width = screen::size().0;
+        while let Some(end) = self.markdown.first_row_end(&self.pending.0, &self.screen.theme, width) {
+            let indent = markdown::hanging_indent(&self.pending.0, width / 2);
+            self.print_pending(end);
+            self.pending.0.insert_str(0, &indent);
         }
     }
 

@@ -30,7 +30,7 @@ fn the_audit_opens_with_a_summary_and_can_be_filtered_or_opened_at_one_call() {
     let out = scratch.run(&["audit"]).ok().out;
     for expected in [
         "Outcome          done",
-        "Calls            5, 3 with side effects",
+        "Calls            5 (3 with side effects)",
         "Files changed    src/a",
         "Commands failed  ",
         "[exit 3]",

@@ -7,10 +7,13 @@ mod control;
 mod guards;
 mod headless;
 mod import;
+mod mcp;
+mod plugins;
 mod rpc;
 mod search;
 mod terminal;
 mod undo;
+mod web;
 
 use std::fs;
 use std::path::PathBuf;
@@ -108,6 +111,11 @@ impl Scratch {
     fn put(&self, name: &str, content: impl AsRef<[u8]>) {
         let path = self.root.path().join("work").join(name);
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, content)).unwrap();
+    }
+
+    fn script(&self, name: &str, body: &str) {
+        self.put(name, format!("#!/usr/bin/env bash\n{body}\n"));
+        fs::set_permissions(self.path(name), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     }
 
     fn file(&self, name: &str) -> Option<String> {

@@ -223,3 +223,16 @@ fn a_first_start_says_how_to_get_a_model_and_login_shows_and_logs_no_key() {
                 .any(|colour| bytes.split(colour).skip(1).any(|rest| rest.get(1..2) == Some("m")))
     );
 }
+
+#[test]
+fn a_plugins_key_asks_a_question_sets_the_status_and_sends_a_prompt() {
+    let scratch = Scratch::new([Response::say("all done")]);
+    let plugin = r#"read -r request; case $request in
+        *describe*) echo '{"commands": [{"name": "ship", "key": "alt+s"}]}';;
+        *'["staging"]'*) echo '{"status": "on staging", "prompt": "Ship to staging."}';;
+        *) echo '{"ask": {"question": "Where to?", "options": ["production", "staging"]}}';; esac"#;
+    scratch.script("../home/plugins/ship", plugin);
+    let terminal = Terminal::ready(&scratch, &[]);
+    terminal.press("\x1bs").shows("→ production").press("st\r").shows("all done").shows("on staging");
+    assert_eq!(scratch.last_request().user_messages(), ["Ship to staging."]);
+}

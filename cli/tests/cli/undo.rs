@@ -118,3 +118,16 @@ fn tracking_does_not_take_a_file_that_only_stopped_being_ignored_for_a_new_one()
     scratch.run(&["undo", "--all"]).ok();
     assert_eq!([scratch.file("private"), scratch.file(".gitignore")], [Some("mine".into()), Some("private\n".into())]);
 }
+
+#[test]
+fn moved_and_deleted_folders_come_back_as_they_were() {
+    let scratch = Scratch::new([bash("mv src lib; mv kept/inner empty/; rm -r private"), Response::say("done")]);
+    ["src/deep/a", "kept/inner/b", "kept/c", "private/sub/d", "empty/.keep"]
+        .into_iter()
+        .for_each(|name| scratch.put(name, name));
+    fs::set_permissions(scratch.path("private"), PermissionsExt::from_mode(0o700)).unwrap();
+    let before = tree(&scratch.path(""));
+    scratch.job(&["--track"]).ok();
+    scratch.run(&["undo", "job", "--all"]).ok();
+    assert_eq!(tree(&scratch.path("")), before);
+}

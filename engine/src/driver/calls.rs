@@ -10,12 +10,13 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use oncely_store::Synced;
 use oncely_tools::points::Point;
-use oncely_tools::{Call, Evidence, FileChange, Output, Prepared, Recorder, Tool};
+use oncely_tools::{Call, Evidence, FileChange, Output, Prepared, Tool};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use super::{Driver, Line};
 use crate::machine::{Attempt, Preparation};
 use crate::{Agent, CallId, Header, Permission, Rules, Seq, wording};
 
@@ -28,21 +29,7 @@ pub(super) enum Report {
     Inspected(CallId, Evidence),
     Progress(CallId, String),
     Changed(CallId, Vec<FileChange>, Vec<Bytes>),
-}
-
-struct Line {
-    call: CallId,
-    reports: mpsc::UnboundedSender<Report>,
-}
-
-impl Recorder for Line {
-    fn progress(&self, output: String) {
-        self.reports.send(Report::Progress(self.call, output)).ok();
-    }
-
-    fn changed(&self, changes: Vec<FileChange>, blobs: Vec<Bytes>) {
-        self.reports.send(Report::Changed(self.call, changes, blobs)).ok();
-    }
+    Asked(CallId, Box<dyn FnOnce(&mut Driver) + Send>),
 }
 
 type Done = (Report, Option<Prepared>);
@@ -74,7 +61,7 @@ impl Calls {
         Self { agent: Agent::without_model(), cwd: header.cwd.as_path().into(), spool, archive, tasks, active, reports }
     }
 
-    fn call(&self, attempt: &Attempt, cancel: CancellationToken) -> Call {
+    fn call(&self, attempt: &Attempt, active: &Active) -> Call {
         Call {
             args: attempt.args.clone(),
             key: attempt.key,
@@ -82,15 +69,17 @@ impl Calls {
             cwd: self.cwd.clone(),
             spool: self.spool.clone(),
             archive: self.archive.clone(),
-            cancel,
+            cancel: active.cancel.clone(),
+            stopping: active.hurry.clone(),
+            step_timeout: Duration::MAX,
             environment: self.agent.environment.clone(),
-            recorder: Arc::new(Line { call: attempt.call, reports: self.reports.0.clone() }),
+            recorder: Arc::new(Line::new(attempt.call, self.reports.0.clone())),
         }
     }
 
     fn begin(&mut self, attempt: &Attempt) -> (Arc<dyn Tool>, Call) {
         let active = Active { tool: attempt.tool.clone(), ..Active::default() };
-        let call = self.call(attempt, active.cancel.clone());
+        let call = self.call(attempt, &active);
         self.active.insert(attempt.call, active);
         (self.agent.find_tool(&attempt.tool).expect("the machine names only tools that it was given"), call)
     }
@@ -103,10 +92,13 @@ impl Calls {
 
     pub(super) fn prepare(&mut self, attempt: Attempt, clearance: Permission, rules: Arc<Rules>) {
         let ((tool, call), id) = (self.begin(&attempt), attempt.call);
-        let cancel = call.cancel.clone();
+        let (cancel, hooks) = (call.cancel.clone(), self.agent.hooks.clone());
         let prepare = async move {
             match rules.policy.judge(tool.spec(), || tool.subjects(&call)) {
-                permission if permission <= clearance => tool.prepare(call).await.map_err(Preparation::Failed),
+                permission if permission <= clearance => match hooks.objection(&tool.spec().name, &call).await {
+                    Some(refusal) => Err(Preparation::Denied(refusal)),
+                    None => tool.prepare(call).await.map_err(Preparation::Failed),
+                },
                 Permission::Allow | Permission::Ask => Err(Preparation::NeedsApproval),
                 Permission::Deny => Err(Preparation::Denied(Output::error(wording::DENIED))),
             }
@@ -166,7 +158,7 @@ impl Calls {
 
     pub(super) fn release(&self, attempt: Attempt) {
         if let Some(tool) = self.agent.find_tool(&attempt.tool) {
-            let call = self.call(&attempt, CancellationToken::new());
+            let call = self.call(&attempt, &Active::default());
             std::panic::catch_unwind(AssertUnwindSafe(|| tool.release(&call, &attempt.plan))).ok();
         }
     }
@@ -204,6 +196,7 @@ impl Calls {
             | Report::Ran(id, _)
             | Report::Inspected(id, _)
             | Report::Progress(id, _)
+            | Report::Asked(id, _)
             | Report::Changed(id, ..)) = report;
             // A task may have finished just before it was forgotten.
             let is_current = |active: &&mut Active| active.task.as_ref().is_some_and(|current| current.id() == task);

@@ -1,20 +1,21 @@
 //! The task that runs one session: it feeds the machine, commits what that records, and then acts.
 
 mod calls;
+mod line;
 mod stream;
 
 use std::collections::VecDeque;
-use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use oncely_store::{Batch, Cursor, Journal, Synced, Urgency};
-use oncely_tools::Evidence;
+use oncely_store::{Batch, Cursor, Journal, Store, Synced, Urgency};
 use oncely_tools::points::Point;
+use oncely_tools::{BoxFuture, Evidence};
 use tokio::sync::{broadcast, mpsc};
 use tokio::time::Sleep;
 
 use self::calls::{Calls, Report};
+pub(crate) use self::line::Line;
 use self::stream::{Streaming, Streams};
 use crate::machine::{Action, Durable, Input, Machine, Preparation};
 use crate::{Admission, Agent, Error, Event, Host, Node, Record, Rest, Seq, Status};
@@ -39,6 +40,7 @@ enum Deferred {
 
 pub(crate) struct Driver {
     pub machine: Machine,
+    pub store: Store,
     journal: Journal,
     host: Arc<dyn Host>,
     calls: Calls,
@@ -53,14 +55,25 @@ pub(crate) struct Driver {
     checkpointed: u64,
     /// For the next step's transaction.
     blobs: Vec<bytes::Bytes>,
+    /// For the transactions that commit these calls' outcomes.
+    attached: Vec<(crate::CallId, Record)>,
+    listeners: Vec<line::Listener>,
+    consultation: Option<BoxFuture<'static, Input>>,
+    /// The span of the run under way.
+    run: tracing::Span,
     closing: bool,
 }
 
 impl Driver {
-    pub(crate) fn new(machine: Machine, journal: Journal, host: Arc<dyn Host>, folder: &Path) -> Self {
+    pub(crate) fn new(machine: Machine, journal: Journal, host: Arc<dyn Host>, store: &Store) -> Self {
         let header = &machine.state.header;
         Self {
-            calls: Calls::new(header, folder),
+            calls: Calls::new(header, &store.folder()),
+            store: store.clone(),
+            attached: Vec::new(),
+            listeners: Vec::new(),
+            consultation: None,
+            run: tracing::Span::none(),
             streams: Streams::default(),
             listed: None,
             checkpointed: 0,
@@ -113,6 +126,10 @@ impl Driver {
                     Streaming::Text(text) => self.feed(Input::Streamed(text)),
                     Streaming::Over(reply, failure) => self.feed(Input::Replied(reply, failure)),
                 },
+                answer = async { self.consultation.as_mut().expect("guarded").await }, if self.consultation.is_some() => {
+                    self.consultation = None;
+                    self.feed(answer);
+                }
                 () = async { self.sleep.as_mut().expect("guarded").await }, if self.sleep.is_some() => {
                     self.sleep = None;
                     self.feed(Input::Woke);
@@ -127,6 +144,10 @@ impl Driver {
         let (state, head) = (&self.machine.state, self.journal.cursor());
         let (answer, usage) = state.run.as_ref().map(|run| (run.answer.clone(), run.usage)).unwrap_or_default();
         Rest { status: state.status(), answer, usage, head }
+    }
+
+    pub(crate) fn agent(&self) -> &Agent {
+        &self.calls.agent
     }
 
     pub(crate) fn close(&mut self) {
@@ -159,6 +180,7 @@ impl Driver {
         }
         let mut batch = Batch { blobs: std::mem::take(&mut self.blobs), ..Batch::default() };
         let mut summarised = false;
+        let new_run = step.entries.iter().any(|entry| matches!(entry.record, Record::RunStarted(_)));
         let written = !step.entries.is_empty();
         for entry in step.entries {
             let cursor = self.journal.push(&entry.encode());
@@ -177,7 +199,11 @@ impl Driver {
             // Even with nothing else waiting, a failed commit must stop the session.
             self.defer(if is_prompt { Deferred::Reach(Point::AfterPromptCommit) } else { Deferred::Nothing });
         }
-        step.actions.into_iter().for_each(|action| self.act(action));
+        let at_work = self.machine.state.active_run().filter(|_| !self.machine.is_idle()).map(|run| run.seq);
+        if at_work.is_none() || self.run.is_none() || new_run {
+            self.run = at_work.map_or_else(tracing::Span::none, |record| tracing::info_span!("run", record));
+        }
+        self.run.clone().in_scope(|| step.actions.into_iter().for_each(|action| self.act(action)));
         Ok(step.admission)
     }
 
@@ -197,6 +223,10 @@ impl Driver {
         match action {
             Action::Request { model, max_tokens, aside } => {
                 self.streams.start(&self.machine.state, model, max_tokens, aside.as_deref());
+            }
+            Action::Consult(at) => {
+                let (hooks, context) = (self.agent().hooks.clone(), self.machine.state.context.clone());
+                self.consultation = Some(Box::pin(async move { Input::Consulted(at, hooks.context(&context).await) }));
             }
             Action::AbortRequest => self.streams.abort(),
             Action::Sleep(duration) => self.sleep = Some(Box::pin(tokio::time::sleep(duration))),
@@ -227,6 +257,7 @@ impl Driver {
                 self.calls.agent.environment.secrets.mask_text(&mut output);
                 self.emit(|| Event::Progress(call, output));
             }
+            Report::Asked(_, work) => work(self),
             Report::Changed(call, changes, blobs) => {
                 self.blobs = blobs;
                 self.feed(Input::Changed(call, changes));
@@ -236,7 +267,11 @@ impl Driver {
 
     fn observe(&mut self, point: Point, call: crate::CallId, evidence: Evidence) {
         point.reach();
-        self.feed(Input::Observed(call, evidence));
+        let attached = self.attached.extract_if(.., |(owner, _)| *owner == call).map(|(_, record)| record);
+        // A call that has no result yet will attach them again.
+        let has_result = matches!(evidence, Evidence::Finished(_) | Evidence::Cancelled(_));
+        let attached = attached.filter(|_| has_result).collect();
+        self.feed(Input::With(Box::new(Input::Observed(call, evidence)), attached));
     }
 
     fn defer(&mut self, deferred: Deferred) {
@@ -246,7 +281,9 @@ impl Driver {
     fn on_synced(&mut self, synced: Synced) {
         while let Some((seq, deferred)) = self.deferred.pop_front_if(|(seq, _)| synced.covers(*seq)) {
             match deferred {
-                Deferred::Durable(Durable::Start(call)) => self.calls.start_effect(call, seq, synced),
+                Deferred::Durable(Durable::Start(call)) => {
+                    self.run.in_scope(|| self.calls.start_effect(call, seq, synced))
+                }
                 Deferred::Durable(Durable::Release(attempt)) => {
                     Point::AfterOutcomeCommit.reach();
                     self.calls.release(attempt);
@@ -306,6 +343,10 @@ impl Driver {
 fn mask(input: &mut Input, secrets: &oncely_tools::Secrets) {
     match input {
         _ if secrets.is_empty() => {}
+        Input::With(input, _) => mask(input, secrets),
+        Input::Signal(_, text) | Input::Noted(_, _, Some(text)) | Input::Consulted(_, Some(text)) => {
+            secrets.mask_text(text)
+        }
         Input::Configure(setup) => secrets.mask_text(&mut Arc::make_mut(setup).prompt),
         Input::Submit(submission) | Input::Enqueue(submission) => {
             submission.messages.iter_mut().for_each(|message| secrets.mask_content(message))

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use oncely_tools::Content;
 use oncely_tools::points::Point;
 use tokio::time::{Instant, Sleep};
 
+use crate::hooks::Hooks;
 use crate::{Agent, Context, Delta, Draft, Failure, FailureKind, Model, Reply, Request, State, Stop, Thinking};
 
 /// A reply that takes longer than this has its text journaled this often.
@@ -33,7 +35,7 @@ pub(super) struct Streams {
 struct Current {
     model: Arc<dyn Model>,
     /// `None` once aborted.
-    deltas: Option<BoxStream<'static, Result<Delta, Failure>>>,
+    deltas: Option<Deltas>,
     draft: Draft,
     input_estimate: u64,
     is_aside: bool,
@@ -59,9 +61,14 @@ impl Streams {
             None => (&mut self.memo.get_or_insert_with(|| (model.clone(), None)).1, self.agent.setup.thinking),
         };
         let (context, stall) = (aside.unwrap_or(&state.context), Duration::from_millis(state.rules.retry.stall_ms));
+        let mut deltas = model.stream(Request { context, session: state.header.id, thinking, max_tokens, memo });
+        if let Some(question) = aside.and_then(|aside| aside.turns.first()).filter(|_| !self.agent.hooks.0.is_empty()) {
+            deltas =
+                unless_hooked(self.agent.hooks.clone(), Content::text_of(&question.said.user_content()).into(), deltas);
+        }
         self.current = Some(Current {
             span: tracing::info_span!("model call", model = %model.info().id, summary = aside.is_some()),
-            deltas: Some(model.stream(Request { context, session: state.header.id, thinking, max_tokens, memo })),
+            deltas: Some(deltas),
             model,
             draft: Draft::default(),
             input_estimate: context.tokens(),
@@ -113,6 +120,20 @@ impl Streams {
         tracing::debug!(parent: &span, tokens = reply.usage.tokens.total(), failed = failure.is_some());
         Streaming::Over(reply, failure)
     }
+}
+
+type Deltas = BoxStream<'static, Result<Delta, Failure>>;
+
+/// A hook's summary as a reply that cost nothing, or else the model's. That is not sent until it is polled.
+fn unless_hooked(hooks: Hooks, request: String, from_model: Deltas) -> Deltas {
+    let choose = async move {
+        let Some(text) = hooks.summary(&request).await else { return from_model };
+        let open = Delta::Open { slot: 0, kind: crate::BlockKind::Text };
+        let reply =
+            [open, Delta::Text { slot: 0, text }, Delta::Usage(crate::Usage::default()), Delta::Stop(Stop::End)];
+        futures_util::stream::iter(reply.map(Ok)).boxed()
+    };
+    futures_util::stream::once(choose).flatten().boxed()
 }
 
 impl Current {

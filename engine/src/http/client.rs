@@ -8,14 +8,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
+use oncely_tools::ToolError;
+use oncely_tools::net::{self, explain};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Certificate, Client, Response};
+use reqwest::{Client, Response};
 use sse_stream::{Sse, SseByteStream};
 
 use super::{Decoder, Endpoint, failure};
 use crate::{Delta, Failure, FailureKind};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The most of an error's body that is read.
 const MAX_ERROR_BYTES: usize = 16 * 1024;
 const MAX_EVENT_BYTES: usize = 64 << 20;
@@ -26,38 +27,10 @@ fn fatal(message: String) -> Failure {
     Failure::new(FailureKind::Fatal, message)
 }
 
-/// An error with its causes, which is where reqwest keeps what happened.
-fn explain(error: &dyn std::error::Error) -> String {
-    std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}
-
-fn build_client(endpoint: &Endpoint) -> Result<Client, Box<dyn std::error::Error>> {
-    // An error means that the host program has chosen a provider already, which is how to get post-quantum key
-    // exchange. ring lacks that, but builds without cmake and adds far less to the binary.
-    #[allow(deprecated)]
-    rustls::crypto::ring::default_provider().install_default().ok();
-    let mut builder = Client::builder()
-        .user_agent(concat!("oncely/", env!("CARGO_PKG_VERSION")))
-        .connect_timeout(CONNECT_TIMEOUT)
-        .retry(reqwest::retry::never())
-        // A redirect would take the key to a host that the user did not configure.
-        .redirect(reqwest::redirect::Policy::none());
+fn build_client(endpoint: &Endpoint) -> Result<Client, ToolError> {
+    let mut builder = net::client(endpoint.proxy.iter().chain([&endpoint.base_url]).map(String::as_str))?;
     if let Some(proxy) = &endpoint.proxy {
         builder = builder.proxy(reqwest::Proxy::all(proxy)?.no_proxy(reqwest::NoProxy::from_env()));
-    }
-    let proxies =
-        ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"].into_iter().filter_map(|name| std::env::var(name).ok());
-    let mut addresses = proxies.chain(endpoint.proxy.clone()).chain([endpoint.base_url.clone()]);
-    if !addresses.any(|address| address.to_ascii_lowercase().starts_with("https")) {
-        // Loading the system's roots would take longer than the rest of start-up.
-        return Ok(builder.tls_certs_only([]).build()?);
-    }
-    for variable in ["CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"] {
-        let bundle = std::env::var_os(variable).filter(|path| !path.is_empty());
-        if let Some(path) = bundle.filter(|path| Some(path) != std::env::var_os("SSL_CERT_FILE").as_ref()) {
-            let pem = std::fs::read(&path).map_err(|error| format!("{variable}={}: {error}", path.display()))?;
-            builder = builder.tls_certs_merge(Certificate::from_pem_bundle(&pem)?);
-        }
     }
     Ok(builder.build()?)
 }
@@ -121,6 +94,10 @@ fn not_sent(error: reqwest::Error) -> Failure {
     let (invalid, unreachable, cause) = (error.is_builder(), error.is_connect(), explain(&error.without_url()));
     match (invalid, unreachable) {
         (true, _) => fatal(format!("{cause}; check that baseUrl starts with http:// or https://")),
+        (_, true) if cause.contains("certificate") => {
+            let advice = "if a company CA signs it, name that CA's file in SSL_CERT_FILE or NODE_EXTRA_CA_CERTS";
+            Failure::new(FailureKind::Unreachable, format!("cannot trust {origin}: {cause}; {advice}"))
+        }
         (_, true) => Failure::new(FailureKind::Unreachable, format!("cannot connect to {origin}: {cause}")),
         _ if cause.contains("invalid HTTP") => {
             Failure::new(FailureKind::Unreachable, format!("{origin} does not speak HTTP"))

@@ -110,7 +110,7 @@ impl Machine {
         match failure {
             None if reply.stop == Stop::Aborted => self.compaction_error = Some("the compaction was cancelled".into()),
             None if let Some(to) = destination => {
-                self.record(Record::BranchSummarised(reply.usage));
+                self.record(Record::Spent(reply.usage));
                 self.land(*to, Some(wording::left_branch(&text)));
             }
             None => {

@@ -32,6 +32,10 @@ pub(crate) struct Setup {
     pub tools: Vec<Spec>,
     /// Tools that the model may not call, but whose open calls can still be inspected.
     pub retired: Vec<Spec>,
+    /// Tools that are declared to the model only once a call has offered them.
+    pub deferred: Vec<String>,
+    /// Whether to send an [`Action::Consult`] before each request.
+    pub consults: bool,
     /// The chosen model, then its fallbacks.
     pub models: Vec<ModelInfo>,
     pub thinking: Thinking,
@@ -55,6 +59,15 @@ pub(crate) enum Input {
     Jump(Box<Context>, bool),
     Dequeue,
     Name(String),
+    /// The input, and records of the host's that stand or fall with it.
+    With(Box<Input>, Vec<Record>),
+    /// Records that need no decision.
+    Keep(Vec<Record>),
+    Signal(String, String),
+    Noted(CallId, String, Option<String>),
+    Offer(String),
+    /// The answer to the [`Action::Consult`] at this record.
+    Consulted(crate::Seq, Option<String>),
     Changed(CallId, Vec<FileChange>),
     /// An [`Durable::Barrier`] was passed.
     Synced,
@@ -99,6 +112,8 @@ pub(crate) enum Action {
         aside: Option<Box<Context>>,
     },
     AbortRequest,
+    /// Asks the hooks for a note on the conversation as it is.
+    Consult(crate::Seq),
     Sleep(Duration),
     /// The call may run if the policy's answer is no stricter than `clearance`.
     Prepare {
@@ -184,6 +199,10 @@ struct Live {
     /// Whether the calls and the request in flight have been told to stop.
     stopping: bool,
     nonces: u64,
+    /// The record at which the hooks were asked about the context, until they answer.
+    consulting: Option<crate::Seq>,
+    /// Whether they have answered for the next request.
+    consulted: bool,
 }
 
 pub(crate) struct Machine {
@@ -208,7 +227,30 @@ impl Machine {
     /// A refusal changes nothing.
     pub(crate) fn step(&mut self, now: Millis, input: Input) -> Result<Step, Refusal> {
         self.now = now;
+        self.take(input)?;
+        while self.next_move() {}
+        Ok(std::mem::take(&mut self.step))
+    }
+
+    fn take(&mut self, input: Input) -> Result<(), Refusal> {
         match input {
+            Input::With(input, records) => {
+                self.take(*input)?;
+                if self.step.admission != Some(Admission::Repeated) {
+                    self.take(Input::Keep(records))?;
+                }
+            }
+            Input::Keep(records) => records.into_iter().for_each(|record| self.record(record)),
+            Input::Signal(..) if self.state.signals.len() >= runs::MAX_QUEUED => {
+                return Err(Refusal::QueueFull(runs::MAX_QUEUED));
+            }
+            Input::Signal(name, payload) => self.record(Record::Signalled { name, payload }),
+            Input::Noted(call, name, value) => self.record(Record::Noted { call, name, value }),
+            Input::Offer(tool) => {
+                self.record(Record::Offered(tool));
+                self.live.adopted = None;
+            }
+            Input::Consulted(at, note) => self.consulted(at, note),
             Input::Configure(setup) => self.configure(setup)?,
             Input::Submit(submission) => self.step.admission = Some(self.submit(submission, true)?),
             Input::Enqueue(submission) => self.step.admission = Some(self.submit(submission, false)?),
@@ -230,13 +272,15 @@ impl Machine {
             Input::Prepared(call, preparation) => self.prepared(call, preparation),
             Input::Observed(call, evidence) => self.observed(call, evidence),
         }
-        while self.next_move() {}
-        Ok(std::mem::take(&mut self.step))
+        Ok(())
     }
 
     /// Whether nothing more will happen without the host.
     pub(crate) fn is_idle(&self) -> bool {
-        !self.has_work_in_flight() && self.live.sleep != requests::Sleep::Asleep && self.live.mode != Mode::Opening
+        !self.has_work_in_flight()
+            && self.live.consulting.is_none()
+            && self.live.sleep != requests::Sleep::Asleep
+            && self.live.mode != Mode::Opening
     }
 
     fn is_between_runs(&self) -> bool {

@@ -23,7 +23,7 @@ pub(super) fn decide(effect: Effect, age: Duration, evidence: Option<Evidence>) 
     match (effect, evidence) {
         (_, Some(Evidence::Finished(output))) => Recovery::Settle(output),
         (_, Some(Evidence::Cancelled(output))) => Recovery::SettleCancelled(output),
-        (_, Some(Evidence::Running)) => Recovery::Reattach,
+        (_, Some(Evidence::Running)) | (Effect::Stepwise, None) => Recovery::Reattach,
         (_, Some(Evidence::NotApplied)) | (Effect::ReadOnly, None) => Recovery::Run { maybe_applied: false },
         (Effect::ReadOnly, Some(Evidence::Unknown(why))) => Recovery::Settle(Output::error(why)),
         (_, Some(Evidence::Unknown(known))) => Recovery::Doubt(known),

@@ -69,7 +69,7 @@ impl Machine {
     }
 
     pub(super) fn move_towards_request(&mut self) -> bool {
-        if self.setup.models.is_empty() || self.is_waiting() {
+        if self.setup.models.is_empty() || self.live.consulting.is_some() || self.is_waiting() {
             return false;
         }
         self.live.sleep = Sleep::Awake;
@@ -89,11 +89,26 @@ impl Machine {
                 return true;
             }
         }
-        self.tell(None);
-        self.deliver(Delivery::Steer, if self.state.rules.steer_all { usize::MAX } else { 1 });
+        if !std::mem::take(&mut self.live.consulted) {
+            self.tell(None);
+            self.deliver(Delivery::Steer, if self.state.rules.steer_all { usize::MAX } else { 1 });
+            // A retry sends the same request again.
+            if self.setup.consults && self.state.active_run().is_some_and(|run| run.outage.is_none()) {
+                self.live.consulting = Some(self.state.seq);
+                self.act(Action::Consult(self.state.seq));
+                return false;
+            }
+        }
         let room = self.model().context_window.saturating_sub(self.state.context.tokens() * 11 / 10);
         self.request(self.model().max_tokens.min(room.max(MIN_REPLY_TOKENS)), None);
         false
+    }
+
+    pub(super) fn consulted(&mut self, at: crate::Seq, note: Option<String>) {
+        if self.live.consulting.take_if(|asked| *asked == at).is_some() {
+            self.live.consulted = true;
+            self.tell(note);
+        }
     }
 
     fn is_waiting(&mut self) -> bool {

@@ -8,7 +8,7 @@ use crate::{Delivery, End, Hold, Millis, Node, Origin, Prompt, Record, Refusal, 
 
 /// Deaths of the process at one step before the session is held.
 const MAX_CRASHES: u32 = 5;
-const MAX_QUEUED: usize = 1000;
+pub(super) const MAX_QUEUED: usize = 1000;
 /// Linux writes dirty pages back within about 35 seconds.
 const WRITEBACK: Millis = 60_000;
 
@@ -184,8 +184,9 @@ impl Machine {
         for (call, activity) in self.live.calls.clone() {
             // Any other effect ends with this process, so it is worth waiting for.
             let effect = self.state.call(call).and_then(|call| call.intent.as_ref()).map(|intent| intent.effect);
-            let at_once =
-                activity != Activity::Running || matches!(effect, Some(Effect::ReadOnly | Effect::Supervised));
+            let acting =
+                activity == Activity::Running || (activity == Activity::Recovering && effect == Some(Effect::Stepwise));
+            let at_once = !acting || matches!(effect, Some(Effect::ReadOnly | Effect::Supervised));
             if at_once {
                 self.live.calls.remove(&call);
             }
@@ -279,7 +280,8 @@ impl Machine {
 
     pub(super) fn end_run(&mut self, end: End) {
         self.record(Record::RunEnded(end));
-        (self.live.sleep, self.step.urgent) = (Sleep::Awake, true);
+        (self.live.sleep, self.live.consulting, self.live.consulted, self.step.urgent) =
+            (Sleep::Awake, None, false, true);
         self.act(Action::AfterSync(Durable::SweepSpool));
     }
 

@@ -55,7 +55,11 @@ impl Machine {
             let current = told.map_or(wanted.prompt == setup.prompt, |told| told.ends_with(&prompt));
             notice = (!current).then_some(prompt);
         }
-        for spec in &setup.tools {
+        for spec in setup
+            .tools
+            .iter()
+            .filter(|spec| !setup.deferred.contains(&spec.name) || self.state.offered.contains(&spec.name))
+        {
             match wanted.tools.iter_mut().find(|tool| tool.name == spec.name) {
                 Some(tool) if tool.parameters != spec.parameters => *tool = declare(spec),
                 Some(_) => {}

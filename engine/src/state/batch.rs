@@ -41,6 +41,8 @@ pub struct OpenCall {
     pub hold: Option<Hold>,
     /// Its result.
     pub outcome: Option<Outcome>,
+    /// The steps that it has begun, with the results of those that are done.
+    pub notes: std::collections::BTreeMap<String, Option<String>>,
     /// The latest attempt.
     pub(crate) intent: Option<Intent>,
     /// The one before, whose evidence may not have been deleted.
@@ -64,6 +66,7 @@ impl Batch {
             key: None,
             hold: None,
             outcome: None,
+            notes: Default::default(),
             intent: None,
             superseded: None,
             attempts: 0,
@@ -118,10 +121,16 @@ pub fn label(tool: &str, args: &str) -> String {
         pattern: Option<String>,
         path: Option<String>,
         url: Option<String>,
+        task: Option<String>,
     }
     let main = serde_json::from_str::<Main>(args).ok();
     let main = main.as_ref().and_then(|main| {
-        main.command.as_deref().or(main.pattern.as_deref()).or(main.path.as_deref()).or(main.url.as_deref())
+        main.command
+            .as_deref()
+            .or(main.pattern.as_deref())
+            .or(main.path.as_deref())
+            .or(main.url.as_deref())
+            .or(main.task.as_deref())
     });
     let mut chars = main.unwrap_or(args).trim().chars().map(|c| if c.is_whitespace() { ' ' } else { c });
     let start: String = chars.by_ref().take(MAX_CHARS).collect();

@@ -5,7 +5,7 @@ mod context;
 mod memory;
 mod run;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 pub use batch::{Batch, Doubt, OpenCall, label};
@@ -23,6 +23,11 @@ use crate::{
 };
 
 const A_CENTURY: Millis = 3_155_760_000_000;
+
+/// The note under which a call takes a signal.
+pub(crate) fn signal_note(name: &str) -> String {
+    format!("signal {name}")
+}
 
 /// What a session's records add up to. Its size follows the live conversation, not the journal.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -60,6 +65,9 @@ pub struct State {
     /// What the model must be told before its next request.
     pub(crate) notices: Vec<String>,
     pub(crate) memory: Memory,
+    /// The name and payload of each signal that no call has taken.
+    pub(crate) signals: Vec<(String, String)>,
+    pub(crate) offered: BTreeSet<String>,
     /// Time as far as it can be known: it never runs backwards, whatever the wall clock does.
     pub(crate) elapsed: Millis,
     pub(crate) boot: Option<String>,
@@ -199,7 +207,20 @@ impl State {
                 self.context.leaf = *to;
                 self.memory.demands.retain(|(seq, _)| Some(*seq) <= *to);
             }
-            Record::Suspended | Record::Streamed(_) | Record::Reattached(_) | Record::BranchSummarised(_) => {}
+            Record::Noted { call, name, value } => {
+                self.call_mut(*call).map(|call| call.notes.insert(name.clone(), value.clone()));
+                self.signals
+                    .iter()
+                    .position(|(sent, _)| signal_note(sent) == *name)
+                    .map(|taken| self.signals.remove(taken));
+            }
+            Record::Signalled { name, payload } => self.signals.push((name.clone(), payload.clone())),
+            Record::Offered(tool) => drop(self.offered.insert(tool.clone())),
+            Record::Application { .. }
+            | Record::Suspended
+            | Record::Streamed(_)
+            | Record::Reattached(_)
+            | Record::Spent(_) => {}
         }
     }
 
@@ -211,6 +232,7 @@ impl State {
         let progress = matches!(
             record,
             Settled { .. }
+                | Noted { value: Some(_), .. }
                 | Reattached(_)
                 | RequestFailed { .. }
                 | Node { node: crate::Node::Reply(_) | crate::Node::Summary(_), .. }
@@ -318,7 +340,10 @@ impl State {
         match calls.find(|call| {
             call.key == Some(key) && matches!(call.hold, Some(Hold::InDoubt { .. } | Hold::Insisted { .. }))
         }) {
-            Some(call) => (call.hold, call.run_again, call.repeat) = (None, true, call.repeat || doubt.is_some()),
+            Some(call) => {
+                (call.hold, call.run_again, call.repeat) = (None, true, call.repeat || doubt.is_some());
+                call.notes.retain(|_, result| result.is_some());
+            }
             None => self.notices.extend(doubt.map(|doubt| wording::resolved(&doubt.label, verdict, note))),
         }
     }

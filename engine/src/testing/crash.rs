@@ -135,7 +135,7 @@ fn judge(effect: Effect, point: CrashPoint, effects: usize, state: CallState) ->
         (_, 2.., _) => "it was reported as not applied when it had been",
         (_, 1, CallState::Done) => return None,
         (_, 0, CallState::Done) => "it was reported as done and had no effect",
-        (Effect::Opaque, _, CallState::InDoubt) if point != CrashPoint::Never => return None,
+        (Effect::Opaque | Effect::Stepwise, _, CallState::InDoubt) if point != CrashPoint::Never => return None,
         (_, _, CallState::InDoubt) => "its outcome could not be recovered",
         (..) => "the call failed",
     })

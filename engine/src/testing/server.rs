@@ -294,6 +294,7 @@ impl Response {
 
     /// Adds a header.
     pub fn header(mut self, name: &str, value: &str) -> Self {
+        self.headers.retain(|(other, _)| other != name);
         self.headers.push((name.into(), value.into()));
         self
     }

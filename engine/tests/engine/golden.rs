@@ -51,7 +51,11 @@ async fn the_layout_of_a_checkpoint_does_not_change_unnoticed() {
         state.apply(&entry.unwrap().1);
         layouts.update(&postcard::to_stdvec(&(&state, state.listing())).unwrap());
     }
-    assert_eq!(&layouts.finalize().to_hex()[..16], "c7dd749b62159016", "raise CACHE_VERSION, then put the new value here");
+    assert_eq!(
+        &layouts.finalize().to_hex()[..16],
+        "e0c779e5c63a9ad1",
+        "raise CACHE_VERSION, then put the new value here"
+    );
 }
 
 struct NoBoot;
@@ -121,6 +125,7 @@ async fn write() {
         new_blob: None,
         mode: 0o644,
         new_folders: 3,
+        folder_modes: vec![0o700],
     };
     let rare = [
         Record::Created(header(RARE)),
@@ -133,7 +138,7 @@ async fn write() {
         Record::Changed { call, changes: vec![change] },
         Record::Moved("/elsewhere".into()),
         Record::Dequeued,
-        Record::BranchSummarised(Usage::default()),
+        Record::Spent(Usage::default()),
     ];
     let holds = [Hold::Insisted { call, key }, Hold::CrashLoop, Hold::Incomplete].map(Record::Held);
     let ends =

@@ -2,6 +2,7 @@
 
 mod calls;
 mod compaction;
+mod extending;
 mod golden;
 mod history;
 mod limits;

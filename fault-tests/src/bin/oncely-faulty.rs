@@ -91,10 +91,17 @@ async fn look_up(_: Nothing, call: Call) -> Result<Option<&'static str>, oncely_
         .then_some("receipt"))
 }
 
+/// The kill between its steps is the one that must not repeat the first.
+async fn fulfil(_: Nothing, call: Call) -> Result<String, oncely_tools::ToolError> {
+    let receipt = call.step("request", |_| async { request(Nothing {}, call.clone()).await.map(String::from) }).await?;
+    call.repeatable_step("report", |_| async { Ok(receipt) }).await
+}
+
 fn main() -> std::process::ExitCode {
     // SAFETY: there is no other thread yet.
     unsafe { std::env::set_var("FAULT_ENGINE", getpid().to_string()) };
-    let tools: [Arc<dyn Tool>; 3] = [
+    let tools: [Arc<dyn Tool>; 4] = [
+        Arc::new(FnTool::new("fulfil", "", fulfil).effect(Effect::Stepwise)),
         Arc::new(FnTool::new("charge", "", request).effect(Effect::Keyed { lifetime: Duration::from_secs(3600) })),
         Arc::new(FnTool::new("ship", "", request).lookup(look_up)),
         Arc::new(FnTool::new("email", "", request)),

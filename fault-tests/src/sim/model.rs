@@ -36,6 +36,14 @@ impl Forgetful {
         let (mut seen, mut doubted, mut summary, mut should_look) = (BTreeSet::new(), BTreeSet::new(), None, false);
         for turn in &context.turns {
             let Said::Reply(reply, results) = &turn.said else {
+                // A doubt that a person settles while the session is not held reaches the model as a notice.
+                if let Said::Notice(notice) = &turn.said {
+                    let confirms = |job: &Job| {
+                        let call = serde_json::to_string(job).expect("a job encodes");
+                        notice.lines().any(|line| line.contains(&call) && line.contains("took effect, though"))
+                    };
+                    seen.extend(jobs().map(|(_, job)| job).filter(confirms));
+                }
                 summary = summary.or(matches!(turn.said, Said::Summary(_)).then_some(turn.seq));
                 continue;
             };

@@ -106,7 +106,7 @@ fn act(world: &Shared, effect: Effect, job: Job, call: &Call) -> Evidence {
             return Evidence::Running;
         }
         Effect::Keyed { .. } if world.remembers(job, call.key) => {}
-        Effect::Keyed { .. } | Effect::Checkable | Effect::Opaque => world.apply(job, call.key),
+        Effect::Keyed { .. } | Effect::Checkable | Effect::Opaque | Effect::Stepwise => world.apply(job, call.key),
     }
     done(job)
 }

@@ -36,13 +36,15 @@ pub(super) struct Replacement {
     pub mode: Option<u32>,
     /// After a deletion: how many folders above it to delete too, if they are empty.
     pub empty_folders: usize,
+    /// For folders above it that have to be created, nearest first.
+    pub folder_modes: Vec<u32>,
     /// The result if it succeeds, also when a later process finds that it did.
     pub done: Output,
 }
 
 impl Replacement {
     pub(super) fn new(content: Vec<u8>, done: Output) -> Self {
-        Self { content: Some(content), mode: None, empty_folders: 0, done }
+        Self { content: Some(content), mode: None, empty_folders: 0, folder_modes: Vec::new(), done }
     }
 }
 
@@ -178,7 +180,7 @@ impl Target {
 
     fn prepare(self, replacement: Replacement, call: &Call) -> Result<Prepared, Output> {
         let (before, Self { path, old }) = (self.hash(), self);
-        let Replacement { content, mode, empty_folders, mut done } = replacement;
+        let Replacement { content, mode, empty_folders, folder_modes, mut done } = replacement;
         if old.as_ref().is_some_and(|old| old.metadata.nlink() > 1) {
             done.content.push(crate::Content::Text("Its other hard links keep the old content.".into()));
         }
@@ -190,6 +192,7 @@ impl Target {
             after: content.as_deref().map(blake3::hash),
             mode: mode.or(old_mode),
             folders: if content.is_some() { new_folders } else { empty_folders },
+            folder_modes,
             done,
         };
         let marker = Marker::create(call).map_err(|error| plan.failure(&error))?;
@@ -201,7 +204,16 @@ impl Target {
             })
             .unzip();
         let (old_blob, mode) = (old_blob.flatten(), old_mode.unwrap_or(0));
-        let change = FileChange { path, before, after: plan.after, old_blob, new_blob: None, mode, new_folders };
+        let change = FileChange {
+            path,
+            before,
+            after: plan.after,
+            old_blob,
+            new_blob: None,
+            mode,
+            new_folders,
+            folder_modes: Vec::new(),
+        };
         let (encoded, staged, environment) =
             (postcard::to_stdvec(&plan).expect("a plan encodes"), plan.staged(call), call.environment.clone());
         let apply = move || {
@@ -228,6 +240,7 @@ struct Plan {
     mode: Option<u32>,
     /// How many folders above the file come or go with it.
     folders: usize,
+    folder_modes: Vec<u32>,
     done: Output,
 }
 
@@ -260,6 +273,10 @@ impl Plan {
     fn stage(&self, content: &[u8], old: Option<&Metadata>, staged: &Path) -> io::Result<()> {
         if let Some(folder) = self.path.parent().filter(|_| self.folders > 0) {
             fs::create_dir_all(folder)?;
+            for (folder, mode) in folder.ancestors().take(self.folders).zip(&self.folder_modes) {
+                // The owner must be able to put the files back.
+                fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(mode | 0o700))?;
+            }
         }
         Point::FoldersCreated.reach();
         let mut file =

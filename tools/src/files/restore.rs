@@ -24,6 +24,8 @@ pub struct Restore {
     pub mode: u32,
     /// When deleting it: how many folders above it to delete too, if they are empty.
     pub folders: usize,
+    /// The permission bits for folders above it that have to be created, nearest first.
+    pub folder_modes: Vec<u32>,
 }
 
 /// The `undo` tool, which puts a file back as it was. It is for the user, not for a model. `blob` gives stored content.
@@ -32,7 +34,7 @@ pub fn restore(blob: impl Fn(blake3::Hash) -> io::Result<Vec<u8>> + Send + Sync 
 }
 
 fn prepare(call: &Call, blob: &dyn Fn(blake3::Hash) -> io::Result<Vec<u8>>) -> Result<(Target, Replacement), Output> {
-    let Restore { path, from, to, blob: address, mode, folders } = call.parse()?;
+    let Restore { path, from, to, blob: address, mode, folders, folder_modes } = call.parse()?;
     let name = path.strip_prefix(&call.cwd).unwrap_or(&path).to_string_lossy();
     let attempt = || {
         let target = Target::lock(call, &path, false)?;
@@ -49,7 +51,7 @@ fn prepare(call: &Call, blob: &dyn Fn(blake3::Hash) -> io::Result<Vec<u8>>) -> R
             ));
         }
         let done = Output::text(format!("{} {name}.", if content.is_some() { "Restored" } else { "Deleted" }));
-        Ok((target, Replacement { content, mode: Some(mode), empty_folders: folders, done }))
+        Ok((target, Replacement { content, mode: Some(mode), empty_folders: folders, folder_modes, done }))
     };
     attempt().map_err(|error| cannot("restore", &name, &error))
 }

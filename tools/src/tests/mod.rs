@@ -22,6 +22,22 @@ impl Recorder for Listener {
     }
 
     fn changed(&self, _: Vec<FileChange>, _: Vec<bytes::Bytes>) {}
+
+    fn note(&self, _: &str, _: Option<String>) -> BoxFuture<'static, ()> {
+        unreachable!("no built-in tool has steps")
+    }
+
+    fn recall(&self, _: &str) -> BoxFuture<'static, Option<Option<String>>> {
+        unreachable!("no built-in tool has steps")
+    }
+
+    fn signal(&self, _: &str) -> BoxFuture<'static, String> {
+        unreachable!("no built-in tool has steps")
+    }
+
+    fn attach(&self, _: String, _: String) {}
+
+    fn offer(&self, _: &str) {}
 }
 
 struct Scratch(TempDir);
@@ -56,6 +72,8 @@ impl Scratch {
             spool: self.0.path().join("spool").into(),
             archive: self.0.path().join("archive").into(),
             cancel: Default::default(),
+            stopping: Default::default(),
+            step_timeout: std::time::Duration::MAX,
             environment: Arc::default(),
             recorder: Arc::new(Listener::default()),
         }

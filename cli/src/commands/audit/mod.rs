@@ -16,7 +16,7 @@ use crate::config::{Home, locate};
 use crate::reader::Reader;
 use crate::{Error, Result, args, places, text};
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub(crate) struct Audit {
     /// A name, the start of an id, or a path [default: this folder's newest]
     session: Option<String>,
@@ -96,13 +96,27 @@ impl Audit {
             }
         }
         if !self.all {
-            self.print(home, &Reader::open(&places::find(home, self.session.as_deref())?)?, &mut out)?;
+            self.print_family(home, Reader::open(&places::find(home, self.session.as_deref())?)?, &mut out)?;
         }
         out.flush().map_err(Error::output)?;
         super::sessions::all_read(problems)
     }
 
-    pub(crate) fn print(&self, home: &Home, reader: &Reader, out: &mut impl Write) -> Result<()> {
+    /// The session, and then its sub-agents.
+    pub(crate) fn print_family(&self, home: &Home, mut reader: Reader, out: &mut impl Write) -> Result<()> {
+        let (mut found, mut children) = (self.print(home, &reader, out)?, reader.source.listings()?);
+        children.retain(|listing| listing.header.parent == Some(reader.id));
+        children.sort_by_key(|listing| listing.created);
+        for child in children {
+            reader.id = child.header.id;
+            found |= Self { all: true, ..self.clone() }.print(home, &reader, out)?;
+        }
+        let missing = self.key.as_ref().filter(|_| !found);
+        missing.map_or(Ok(()), |key| Err(Error::Usage(format!("no call has a key that starts with `{key}`"))))
+    }
+
+    /// Says whether it had a call to show.
+    fn print(&self, home: &Home, reader: &Reader, out: &mut impl Write) -> Result<bool> {
         let (summary, hindsight) = Summary::of(reader)?;
         let heading = match &self.key {
             None if self.json || self.csv => String::new(),
@@ -132,8 +146,7 @@ impl Audit {
             found = true;
             emit(std::mem::take(&mut heading).as_bytes()).and_then(|()| emit(&shown))
         })?;
-        key.filter(|_| !found)
-            .map_or(Ok(()), |key| Err(Error::Usage(format!("no call has a key that starts with `{key}`"))))
+        Ok(found)
     }
 
     fn wants(&self, call: &Call, cwd: &Path) -> bool {

@@ -35,6 +35,7 @@ fn effect_name(call: &Call) -> Option<&'static str> {
         Effect::Keyed { .. } => "keyed",
         Effect::Supervised => "supervised",
         Effect::Opaque => "opaque",
+        Effect::Stepwise => "stepwise",
     })
 }
 

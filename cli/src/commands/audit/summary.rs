@@ -97,7 +97,7 @@ impl Summary {
             .take(NAMED)
             .map(|path| path.strip_prefix(&state.header.cwd).unwrap_or(path).display().to_string());
         let (tokens, estimated) = (state.usage.tokens, if state.usage.estimated { ", partly estimated" } else { "" });
-        let crashes = format!("{}, {} recovered", self.crashes, text::count(self.recovered, "call"));
+        let crashes = format!("{} ({} recovered)", self.crashes, text::count(self.recovered, "call"));
         let reboots = (self.reboots > 0)
             .then(|| "the machine restarted; commands marked below may have lost their writes".into());
         let rows = [
@@ -117,7 +117,7 @@ impl Summary {
                     tokens.cache_read
                 )],
             ),
-            ("Calls", vec![format!("{}, {} with side effects", self.calls, self.effects)]),
+            ("Calls", vec![format!("{} ({} with side effects)", self.calls, self.effects)]),
             ("Crashes", (self.crashes > 0).then_some(crashes).into_iter().chain(reboots).collect()),
             ("Files changed", files.chain(and_more(self.files.len())).collect()),
             ("Commands failed", self.first_failures.iter().cloned().chain(and_more(self.failed_commands)).collect()),

@@ -1,0 +1,111 @@
+//! A running call's line to its driver.
+
+use bytes::Bytes;
+use oncely_tools::{BoxFuture, FileChange, Recorder};
+use tokio::sync::{mpsc, oneshot};
+
+use super::Driver;
+use super::calls::Report;
+use crate::machine::Input;
+use crate::state::signal_note;
+use crate::{CallId, Record};
+
+pub(crate) struct Line {
+    call: CallId,
+    reports: mpsc::UnboundedSender<Report>,
+}
+
+/// A call that waits for the signal of this name.
+pub(super) type Listener = (CallId, String, oneshot::Sender<String>);
+
+impl Line {
+    pub(super) fn new(call: CallId, reports: mpsc::UnboundedSender<Report>) -> Self {
+        Self { call, reports }
+    }
+
+    /// Has the driver do `work`. It never ends if the driver has, since the call must then go no further.
+    pub(crate) fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Driver, CallId, oneshot::Sender<T>) + Send + 'static,
+    ) -> BoxFuture<'static, T> {
+        let ((reply, replied), call) = (oneshot::channel(), self.call);
+        self.reports.send(Report::Asked(call, Box::new(move |driver| work(driver, call, reply)))).ok();
+        Box::pin(async {
+            match replied.await {
+                Ok(answer) => answer,
+                Err(_) => std::future::pending().await,
+            }
+        })
+    }
+
+    /// Commits `record` together with the call's outcome.
+    pub(crate) fn attach_record(&self, record: Record) {
+        drop(self.ask::<()>(|driver, call, _| driver.attached.push((call, record))));
+    }
+}
+
+impl Recorder for Line {
+    fn progress(&self, output: String) {
+        self.reports.send(Report::Progress(self.call, output)).ok();
+    }
+
+    fn changed(&self, changes: Vec<FileChange>, blobs: Vec<Bytes>) {
+        self.reports.send(Report::Changed(self.call, changes, blobs)).ok();
+    }
+
+    fn note(&self, name: &str, value: Option<String>) -> BoxFuture<'static, ()> {
+        let name = name.to_owned();
+        self.ask(|driver, call, reply| {
+            driver.feed(Input::Noted(call, name, value));
+            driver.reply_after_sync(reply, ());
+        })
+    }
+
+    fn recall(&self, name: &str) -> BoxFuture<'static, Option<Option<String>>> {
+        let name = name.to_owned();
+        self.ask(move |driver, call, reply| driver.reply_after_sync(reply, driver.note(call, &name)))
+    }
+
+    fn signal(&self, name: &str) -> BoxFuture<'static, String> {
+        let name = name.to_owned();
+        self.ask(|driver, call, reply| {
+            driver.listeners.push((call, name, reply));
+            driver.pass_signals_on();
+        })
+    }
+
+    fn attach(&self, kind: String, data: String) {
+        self.attach_record(Record::Application { kind, data });
+    }
+
+    fn offer(&self, tool: &str) {
+        let tool = tool.to_owned();
+        drop(self.ask::<()>(|driver, _, _| driver.feed(Input::Offer(tool))));
+    }
+}
+
+impl Driver {
+    fn reply_after_sync<T: Send + 'static>(&mut self, reply: oneshot::Sender<T>, value: T) {
+        self.after_sync(Box::new(|synced| drop(synced.map(|_| reply.send(value)))));
+    }
+
+    fn note(&self, call: CallId, name: &str) -> Option<Option<String>> {
+        self.machine.state.call(call)?.notes.get(name).cloned()
+    }
+
+    pub(crate) fn pass_signals_on(&mut self) {
+        for (call, name, reply) in
+            std::mem::take(&mut self.listeners).into_iter().filter(|(.., reply)| !reply.is_closed())
+        {
+            let waiting =
+                self.machine.state.signals.iter().find(|(sent, _)| *sent == name).map(|(_, payload)| payload.clone());
+            if waiting.is_some() && self.note(call, &signal_note(&name)).is_none() {
+                self.feed(Input::Noted(call, signal_note(&name), waiting));
+            }
+            match self.note(call, &signal_note(&name)).flatten() {
+                Some(payload) => self.reply_after_sync(reply, payload),
+                None => self.listeners.push((call, name, reply)),
+            }
+        }
+    }
+}

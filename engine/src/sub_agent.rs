@@ -1,0 +1,134 @@
+//! Sub-agents: child sessions in their parent's store.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use oncely_store::Store;
+use oncely_tools::{Call, Effect, FnTool, JsonSchema, Key, Output, Stopped, Tool, ToolError};
+use serde::Deserialize;
+use uuid::Uuid;
+
+use crate::driver::{Driver, Line};
+use crate::{
+    Agent, Answer, Decision, End, Error, Header, Hold, Limits, Record, Rules, Session, State, Status, Submission,
+    System, Verdict,
+};
+
+const NAME: &str = "agent";
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(crate = "oncely_tools::schemars")]
+struct Args {
+    /// All that it needs to know; it does not see this conversation
+    task: String,
+    /// Limit it to these of your tools
+    tools: Option<Vec<String>>,
+}
+
+/// The `agent` tool. Each call is a child session with its parent's model, rules and tools, less this one, and a share
+/// of what is left of its budget. Children run side by side, and are resumed and cancelled with their parent.
+pub fn sub_agent() -> impl Tool {
+    let description = "Hand a task to another agent and get its answer. Several calls in one reply run side by side.";
+    FnTool::new(NAME, description, run).effect(Effect::Stepwise).independent()
+}
+
+/// The child session of the call with this key.
+pub fn child_of(key: Key) -> Uuid {
+    crate::id_from(key.0.as_bytes())
+}
+
+async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError> {
+    let line = (&*call.recorder as &dyn Any).downcast_ref::<Line>().ok_or("a sub-agent needs the engine")?;
+    let (store, agent, parent, limits) = line.ask(|driver, _, reply| drop(reply.send(inheritance(driver)))).await;
+    let own: Vec<_> = agent.setup.tools.iter().map(|spec| spec.name.clone()).filter(|name| name != NAME).collect();
+    if let Some(unknown) = tools.iter().flatten().find(|name| !own.contains(name)) {
+        return Ok(Output::error(format!("A sub-agent cannot have `{unknown}`. The tools are: {}.", own.join(", "))));
+    }
+    let rules = Rules { limits, ..(*agent.setup.rules).clone() };
+    let child = Session::on_host(
+        &store,
+        Header { id: child_of(call.key), name: None, parent: Some(parent.id), ..parent },
+        Arc::new(System),
+    )?;
+    child.configure(&agent.only(&tools.unwrap_or(own)).rules(rules)).await?;
+    if !call.cancel.is_cancelled() {
+        child.submit(Submission::from(task).request_id(NAME)).await?;
+        call.stopping.run_until_cancelled(child.rest()).await.transpose()?;
+    }
+    if call.cancel.is_cancelled() {
+        child.cancel().await?;
+    } else {
+        child.suspend().await?;
+    }
+    let (rest, held) = (child.rest().await?, child.read(what_holds).await?);
+    child.close().await?;
+    let output = match rest.status {
+        Status::Held(_) => return Err(format!("{HELD} {held}").into()),
+        Status::New | Status::Running | Status::Waiting(_) => return Err(Stopped.into()),
+        Status::Ended(End::Done) => Output::text(rest.answer),
+        Status::Ended(End::Failed(why) | End::Limit(why)) => {
+            Output::error(format!("The sub-agent stopped early: {why}. Its effects remain."))
+        }
+        Status::Ended(End::Cancelled | End::Superseded) => {
+            Output::error("The sub-agent was cancelled. Its effects remain.")
+        }
+    };
+    line.attach_record(Record::Spent(rest.usage));
+    Ok(output.with_details(&serde_json::json!({"sessionId": child.id()})))
+}
+
+const HELD: &str = "its sub-agent is held:";
+
+fn what_holds(state: &State) -> String {
+    let describe = |call: &crate::OpenCall| match call.hold.as_ref()? {
+        Hold::Approval { .. } => {
+            Some(format!("`{}` needs approval; approve or deny it on this session.", call.label()))
+        }
+        _ => Some(format!("`{}` is in doubt; your answer is about that call.", call.label())),
+    };
+    state.calls().find_map(describe).unwrap_or_else(|| "it keeps crashing.".into())
+}
+
+fn inheritance(driver: &Driver) -> (Store, Agent, Header, Limits) {
+    let state = &driver.machine.state;
+    let (limits, run) = (&state.rules.limits, state.run.as_ref());
+    let (usage, steps, millis) = run.map_or_else(Default::default, |run| (run.usage, run.steps, run.millis));
+    let siblings = state.calls().filter(|call| call.tool == NAME && call.outcome.is_none()).count().max(1) as u64;
+    let share = Limits {
+        cost: limits.cost.map(|most| (most - usage.cost.total()).max(0.0) / siblings as f64),
+        tokens: limits.tokens.map(|most| most.saturating_sub(usage.tokens.total()) / siblings),
+        steps: limits.steps.map(|most| most.saturating_sub(steps)),
+        time_ms: limits.time_ms.map(|most| most.saturating_sub(millis)),
+        repeats: limits.repeats,
+    };
+    (driver.store.clone(), driver.agent().clone(), state.header.clone(), share)
+}
+
+impl Session {
+    /// If `answer` is about a call that is held for its sub-agent, gives it to that, and turns it into "go on".
+    pub(crate) async fn pass_down(&self, answer: Answer) -> Result<Answer, Error> {
+        let prefix = answer.key.clone().unwrap_or_default();
+        let for_a_child = move |state: &State| {
+            state.calls().find_map(|call| match &call.hold {
+                Some(Hold::InDoubt { key, known, .. })
+                    if call.tool == NAME && known.contains(HELD) && key.to_string().starts_with(&prefix) =>
+                {
+                    Some(*key)
+                }
+                _ => None,
+            })
+        };
+        let Some(key) = self.read(for_a_child).await? else { return Ok(answer) };
+        let child = Session::open(self.store(), child_of(key))?;
+        let first = child.read(|state| state.calls().find_map(|call| call.hold.as_ref()?.call())).await?;
+        let answered = match child.read(State::status).await? {
+            Status::Held(_) => {
+                child.answer_own(Answer { key: first.map(|(_, key)| key.to_string()), ..answer.clone() }).await
+            }
+            // A crash came between the two answers.
+            _ => Ok(()),
+        };
+        child.close().await.and(answered)?;
+        Ok(Answer { key: Some(key.to_string()), decision: Decision::Resolve(Verdict::RunAgain), ..answer })
+    }
+}

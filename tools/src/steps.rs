@@ -1,0 +1,75 @@
+//! What a [`Stepwise`](crate::Effect::Stepwise) tool can do across restarts.
+
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::points::Point;
+use crate::{Call, Key, ToolError};
+
+/// The wall clock may be set, or the machine may sleep.
+const CLOCK_CHECK: Duration = Duration::from_secs(60);
+
+/// The call was cancelled, or its process is stopping, between two steps. Pass it on with `?`.
+#[derive(Debug, thiserror::Error)]
+#[error("the call was stopped between two steps")]
+pub struct Stopped;
+
+impl Call {
+    /// Runs `work` at most once for this call and `name`, and journals its result as JSON. After a restart the result
+    /// is given again. If `work` fails or is cut short, the call is in doubt.
+    pub async fn step<T, F>(&self, name: &str, work: impl FnOnce(Key) -> F) -> Result<T, ToolError>
+    where
+        T: Serialize + DeserializeOwned,
+        F: Future<Output = Result<T, ToolError>>,
+    {
+        if self.recorder.recall(name).await == Some(None) {
+            return Err(format!("its step `{name}` began, and its result was lost").into());
+        }
+        self.repeatable_step(name, work).await
+    }
+
+    /// Like [`step`](Self::step), for work that is safe to repeat: it only reads, or its target honours the key.
+    pub async fn repeatable_step<T, F>(&self, name: &str, work: impl FnOnce(Key) -> F) -> Result<T, ToolError>
+    where
+        T: Serialize + DeserializeOwned,
+        F: Future<Output = Result<T, ToolError>>,
+    {
+        match self.recorder.recall(name).await {
+            Some(Some(result)) => return Ok(serde_json::from_str(&result)?),
+            // A step that began must be accounted for, even by a call that is stopping.
+            Some(None) if self.cancel.is_cancelled() => {
+                return Err(format!("its step `{name}` began, and was cancelled").into());
+            }
+            Some(None) => {}
+            None if self.stopping.is_cancelled() => return Err(Stopped.into()),
+            None => self.recorder.note(name, None).await,
+        }
+        let running = tokio::time::timeout(
+            self.step_timeout,
+            work(Key(blake3::keyed_hash(self.key.0.as_bytes(), name.as_bytes()))),
+        );
+        let result =
+            running.await.map_err(|_| format!("its step `{name}` gave no answer within {:?}", self.step_timeout))??;
+        Point::BeforeStepCommit.reach();
+        self.recorder.note(name, Some(serde_json::to_string(&result)?)).await;
+        Point::AfterStepCommit.reach();
+        Ok(result)
+    }
+
+    /// Waits until the time that was first given under this `name`.
+    pub async fn sleep_until(&self, name: &str, time: SystemTime) -> Result<(), ToolError> {
+        let time = self.repeatable_step(name, |_| async move { Ok(time) }).await?;
+        while let Ok(left) = time.duration_since(SystemTime::now()) {
+            self.stopping.run_until_cancelled(tokio::time::sleep(left.min(CLOCK_CHECK))).await.ok_or(Stopped)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the session to be sent a signal of this name, takes it and gives its payload. A signal that came
+    /// first is kept. Within one call, the same name gives the same payload.
+    pub async fn signal(&self, name: &str) -> Result<String, ToolError> {
+        Ok(self.stopping.run_until_cancelled(self.recorder.signal(name)).await.ok_or(Stopped)?)
+    }
+}
