@@ -16,6 +16,9 @@ const PAGES: &[(&str, &str)] = &pages![
     "audit",
     "security",
     "rpc",
+    "library",
+    "plugins",
+    "tools",
     "from-pi"
 ];
 

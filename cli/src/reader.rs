@@ -92,6 +92,7 @@ pub(crate) struct Reader {
     pub id: Uuid,
 }
 
+type Each<'a, T> = Box<dyn Iterator<Item = Result<(Cursor, T)>> + 'a>;
 pub(crate) type Item = Result<(Cursor, Vec<u8>)>;
 
 pub(crate) fn decode_entry(cursor: Cursor, payload: &[u8]) -> Result<Entry> {
@@ -110,7 +111,7 @@ impl Reader {
     }
 
     /// Every entry, checked against the chain here, wherever it comes from.
-    pub(crate) fn entries(&self) -> Result<Box<dyn Iterator<Item = Result<(Cursor, Entry)>> + '_>> {
+    pub(crate) fn entries(&self) -> Result<Each<'_, Entry>> {
         Ok(match &self.source {
             Source::File(store) => Box::new(Entries::all(store, self.id)?.map(|entry| Ok(entry?))),
             Source::Owner(_) => Box::new(
@@ -121,7 +122,7 @@ impl Reader {
     }
 
     /// The same as the bytes that were hashed. Stop at the first error.
-    pub(crate) fn records(&self) -> Result<Box<dyn Iterator<Item = Item> + '_>> {
+    pub(crate) fn records(&self) -> Result<Each<'_, Vec<u8>>> {
         let client = match &self.source {
             Source::File(store) => {
                 let mut records = store.records(self.id.as_u128(), Cursor::start(self.id.as_u128()))?;

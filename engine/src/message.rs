@@ -169,7 +169,7 @@ impl AddAssign for Usage {
         self.tokens = self.tokens.zip(&more.tokens, u64::saturating_add);
         self.cost = self.cost.zip(&more.cost, |a, b| a + b);
         self.reasoning = self.reasoning.saturating_add(more.reasoning);
-        self.estimated |= more.estimated;
+        self.estimated = self.estimated || more.estimated;
     }
 }
 

@@ -360,7 +360,11 @@ impl Session {
     /// Suspends any run and lets go of the session, so that it can be opened again. Other handles stop working.
     pub async fn close(&self) -> Result<(), Error> {
         self.suspend().await?;
-        self.ask(true, |driver| Ok(driver.close())).await?;
+        self.ask(true, |driver| {
+            driver.close();
+            Ok(())
+        })
+        .await?;
         self.commands.closed().await;
         Ok(())
     }

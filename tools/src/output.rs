@@ -26,7 +26,7 @@ impl Content {
     /// The text among `parts`, joined by line breaks.
     pub fn text_of(parts: &[Self]) -> std::borrow::Cow<'_, str> {
         let text = |part| match part {
-            &Self::Text(ref text) => Some(text.as_str()),
+            Self::Text(text) => Some(text.as_str()),
             Self::Image { .. } => None,
         };
         match parts {

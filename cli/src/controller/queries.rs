@@ -118,7 +118,12 @@ impl Controller {
     /// The entries after `since`, and the leaf's id.
     pub(super) async fn entries(&self, since: Option<String>) -> Result<(Vec<Value>, Option<String>)> {
         let mut entries = Vec::new();
-        let collect = |reader: Reader| session_file::entries(&reader, |entry| Ok(entries.push(entry)));
+        let collect = |reader: Reader| {
+            session_file::entries(&reader, |entry| {
+                entries.push(entry);
+                Ok(())
+            })
+        };
         let leaf = self.reader().await?.map(collect).transpose()?.flatten();
         if let Some(since) = since {
             let at = entries.iter().position(|entry| entry["id"] == *since);

@@ -41,6 +41,7 @@ pub(crate) fn entries(reader: &Reader, each: impl FnMut(Value) -> Result<()>) ->
 }
 
 type Settled = (Seq, Millis, Outcome);
+type Results = Vec<Option<Settled>>;
 
 struct Chain<F> {
     each: F,
@@ -48,7 +49,7 @@ struct Chain<F> {
     ends: HashMap<Seq, Option<Seq>>,
     node: Option<Seq>,
     /// Calls that wait for their results, and for the user's own whether the model was told.
-    open: Option<(Arc<Reply>, Vec<Option<Settled>>, Option<bool>)>,
+    open: Option<(Arc<Reply>, Results, Option<bool>)>,
 }
 
 impl<F: FnMut(Value) -> Result<()>> Chain<F> {

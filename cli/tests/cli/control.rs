@@ -23,7 +23,7 @@ fn a_running_session_can_be_read_watched_and_steered_but_not_taken() {
     scratch.put("finish", "");
     assert_eq!(finish(child).ok().out, "followed\n");
     assert_eq!(scratch.last_request().user_messages(), ["Go.", "Now.", "Later."]);
-    assert_eq!(watched.skip(2).collect::<Vec<_>>(), ["user: Now.", "steered", "user: Later.", "followed", "[done]"]);
+    assert_eq!(watched.skip(1).collect::<Vec<_>>(), ["user: Now.", "steered", "user: Later.", "followed", "[done]"]);
     finish(watcher).ok();
 }
 

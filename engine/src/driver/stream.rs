@@ -19,6 +19,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(1000);
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const MAX_BLOCKS: usize = 4096;
 
+type Memo = Box<dyn Any + Send>;
+
 pub(super) enum Streaming {
     Delta(Delta),
     Text(String),
@@ -29,7 +31,7 @@ pub(super) struct Streams {
     pub agent: Agent,
     current: Option<Current>,
     /// The model that was last asked, and what it keeps about this conversation.
-    memo: Option<(Arc<dyn Model>, Option<Box<dyn Any + Send>>)>,
+    memo: Option<(Arc<dyn Model>, Option<Memo>)>,
 }
 
 struct Current {

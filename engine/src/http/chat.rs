@@ -116,7 +116,7 @@ impl Protocol for Chat {
                 PartKind::Call { id, name } => {
                     let mut call =
                         json!({"id": id, "type": "function", "function": {"name": name, "arguments": part.text}});
-                    if let Some(extra) = serde_json::from_str(part.signature).ok() {
+                    if let Ok(extra) = serde_json::from_str(part.signature) {
                         call["extra_content"] = extra;
                     }
                     calls.push(call);

@@ -37,7 +37,12 @@ async fn bad_calls_get_the_cause_and_the_run_goes_on() {
         .and_call("boom", json!({"text": ""}));
     let (world, model) = (World::new(), ScriptedModel::in_order([batch, Response::say("done")]));
     let boom =
-        FnTool::new("boom", "", |_: Text, _| async { Ok(None::<String>.expect("boom")) }).effect(Effect::ReadOnly);
+        FnTool::new(
+            "boom",
+            "",
+            |Text { text }, _| async move { if text.is_empty() { panic!("boom") } else { Ok(text) } },
+        )
+        .effect(Effect::ReadOnly);
     assert!(world.ask(&world.agent(model.endpoint()).tool(boom), "Go.").await.is_done());
     let causes =
         ["The tools are: note, read, bash", "missing field `text`", "not a JSON object", "The tool panicked: boom"];

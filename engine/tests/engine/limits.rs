@@ -57,7 +57,8 @@ async fn a_cost_limit_without_a_price_is_refused() {
 
 #[tokio::test]
 async fn repeating_is_warned_about_and_then_stopped() {
-    let scripts: [(fn(usize) -> Response, usize); 3] = [
+    type Script = fn(usize) -> Response;
+    let scripts: [(Script, usize); 3] = [
         (|_| note("same"), 11),
         (|_| Response::call("no_such_tool", json!({})), 11),
         (|step| note(["ping", "pong"][step % 2]), 12),

@@ -59,10 +59,7 @@ impl Server {
     /// Connects and lists the tools.
     pub async fn connect(config: Config) -> Result<Arc<Self>, ToolError> {
         let connection = Connection::open(&config).await?;
-        let listing = tokio::time::timeout(
-            config.timeout,
-            connection.service.list_all_tools_with_max_pages(MAX_PAGES.try_into()?),
-        );
+        let listing = tokio::time::timeout(config.timeout, connection.service.list_all_tools_with_max_pages(MAX_PAGES));
         let capabilities = json!(connection.service.peer_info().map(|info| info.capabilities.clone()));
         let listed = match listing.await.map_err(|_| "it did not list its tools in time")? {
             Err(_) if capabilities["tools"].is_null() => Vec::new(),

@@ -149,7 +149,7 @@ impl Plugin {
             let run = move |_: Value, call: Call| {
                 let (path, request) = (path.clone(), tool_request(&name, &call));
                 blocking(move || {
-                    Ok(tool_result(&call.environment.confined(|| exchange(&path, &request, &call.cwd, timeout))??)?)
+                    tool_result(&call.environment.confined(|| exchange(&path, &request, &call.cwd, timeout))??)
                 })
             };
             Arc::new(
