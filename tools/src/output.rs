@@ -25,10 +25,9 @@ pub enum Content {
 impl Content {
     /// The text among `parts`, joined by line breaks.
     pub fn text_of(parts: &[Self]) -> std::borrow::Cow<'_, str> {
-        let text = |part| match part {
-            Self::Text(text) => Some(text.as_str()),
-            Self::Image { .. } => None,
-        };
+        fn text(part: &Content) -> Option<&str> {
+            if let Content::Text(text) = part { Some(text) } else { None }
+        }
         match parts {
             [Self::Text(only)] => only.into(),
             _ => parts.iter().filter_map(text).collect::<Vec<_>>().join("\n").into(),

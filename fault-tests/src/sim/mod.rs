@@ -245,6 +245,17 @@ mod tests {
     }
 
     #[test]
+    fn a_verdict_that_crosses_with_a_cancel_still_reaches_the_model() {
+        let fault = |kind, after, in_commit| Fault { kind, after, in_commit, downtime: Downtime::Brief };
+        let faults = vec![
+            fault(Kind::KillEngine, 24, None),
+            fault(Kind::PowerCut, 3, Some(7)),
+            fault(Kind::CancelThenKill, 18, None),
+        ];
+        assert_eq!(run(&Scenario { seed: 1507931381011106656, sessions: 1, steps: 4, faults }).unwrap().holds, 1);
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         assert_eq!(explore(2, 5).unwrap(), explore(2, 5).unwrap());
     }
