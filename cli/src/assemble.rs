@@ -117,9 +117,9 @@ pub(crate) async fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, pas
     }
     api_key.0.iter().filter(|key| Secrets::looks_real(key)).for_each(|key| secrets.add("api-key", key));
     let plugins = plugins::all(home, &past.cwd, &settings, launch)?;
-    let resources = Resources::load(home, &past.cwd, &settings, launch, &plugins)?;
     let (mcp::Tools { tools, deferred, warnings }, environment) =
         equip(home, &settings, launch, past, secrets, &plugins).await?;
+    let resources = Resources::load_within(&environment, home, &past.cwd, &settings, launch, &plugins)?;
     let place = |plugin| Placed { plugin, cwd: past.cwd.clone(), environment: Arc::new(environment.clone()) };
     let plugins: Vec<_> = plugins.into_iter().map(place).collect();
     let (mut agent, thinking) =
@@ -131,7 +131,7 @@ pub(crate) async fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, pas
     // Stored in full, so that it still means this model when the catalogue has changed.
     let launch = &Launch { model: Some(name.to_string()), thinking: Some(thinking), ..launch.clone() };
     let rules = rules(&settings, launch, past, &name);
-    let offered = offered(&tools, &settings, launch, &rules)?;
+    let offered = offered(&tools, &settings, launch, &rules, launch.no_mcp || launch.no_tools || !warnings.is_empty())?;
     let hooks = plugins.iter().filter(|placed| !placed.plugin.description.hooks.is_empty()).cloned();
     let agent = hooks
         .fold(agent, Agent::hook)
@@ -264,7 +264,13 @@ pub(crate) fn shell(cwd: &Path, path: &Path) -> PathBuf {
     if path.components().count() > 1 { locate(cwd, path) } else { path.into() }
 }
 
-fn offered(tools: &[Arc<dyn Tool>], settings: &Settings, launch: &Launch, rules: &Rules) -> Result<Vec<String>> {
+fn offered(
+    tools: &[Arc<dyn Tool>],
+    settings: &Settings,
+    launch: &Launch,
+    rules: &Rules,
+    some_are_missing: bool,
+) -> Result<Vec<String>> {
     let names: Vec<&str> = tools.iter().map(|tool| tool.spec().name.as_str()).collect();
     let matching = |pattern: &str| {
         let found: Vec<_> = names.iter().copied().filter(|name| glob(pattern.trim(), name)).collect();
@@ -272,7 +278,15 @@ fn offered(tools: &[Arc<dyn Tool>], settings: &Settings, launch: &Launch, rules:
         Some(found).filter(|found| !found.is_empty() || pattern.contains('*')).ok_or_else(unknown)
     };
     // A rule for a misspelt tool would guard nothing.
-    rules.policy.ask.iter().chain(&rules.policy.deny).try_for_each(|rule| matching(rule.tool()).map(drop))?;
+    for tool in rules.policy.ask.iter().chain(&rules.policy.deny).map(|rule| rule.tool()) {
+        match tool.starts_with("mcp__") {
+            true if tool.contains('-') => {
+                return Err(Error::Usage(format!("an MCP tool's name has no `-`; write {}", tool.replace('-', "_"))));
+            }
+            true if some_are_missing => {}
+            _ => drop(matching(tool)?),
+        }
+    }
     let stand_ins = SEARCH_TOOLS.into_iter().filter(|_| rules.policy.read_only);
     let built_in = DEFAULT_TOOLS.into_iter().chain(stand_ins).filter(|_| !launch.no_builtin_tools);
     let mut offered: Vec<&str> = built_in.chain(names[BUILT_IN..].iter().copied()).collect();

@@ -58,6 +58,12 @@ pub(crate) fn temporary_folder(past: &Past) -> PathBuf {
     std::env::temp_dir().join(format!("oncely-{}", past.id))
 }
 
+/// Where sandboxed tools may write.
+pub(crate) fn writable(cwd: &Path, settings: &Settings) -> Vec<PathBuf> {
+    let usual = [cwd.into(), std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()];
+    usual.into_iter().chain(settings.sandbox.writable.iter().map(|path| locate(cwd, path))).collect()
+}
+
 fn sandbox(home: &Home, secrets: &Secrets, settings: &Settings, launch: &Launch, past: &Past) -> Result<Sandbox> {
     let (hidden, temporary) =
         (vec![home.folder.clone(), home.sessions()?, past.folder.clone()], temporary_folder(past));
@@ -76,13 +82,9 @@ fn sandbox(home: &Home, secrets: &Secrets, settings: &Settings, launch: &Launch,
             "the sandbox cannot part the workspace from Oncely's state in {state}; work in another folder, or move ONCELY_HOME"
         )));
     }
-    let usual = [past.cwd.clone(), temporary, std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()];
     let holds_a_secret = |value: &std::ffi::OsStr| *secrets.mask(value.as_encoded_bytes()) != *value.as_encoded_bytes();
     let sandbox = Sandbox {
-        writable: usual
-            .into_iter()
-            .chain(settings.sandbox.writable.iter().map(|path| locate(&past.cwd, path)))
-            .collect(),
+        writable: writable(&past.cwd, settings).into_iter().chain([temporary]).collect(),
         hidden: hidden.into_iter().chain(settings.sandbox.hidden.iter().map(|path| locate(&past.cwd, path))).collect(),
         readable: vec![archive, home.folder.join("skills"), home.folder.join("packages"), home.folder.join("plugins")],
         hidden_variables: std::env::vars_os()

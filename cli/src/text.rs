@@ -125,6 +125,14 @@ pub(crate) fn hold_advice(hold: &Hold, call: &str, session: &str) -> String {
         )
     };
     match hold {
+        Hold::InDoubt { call, key, .. } if let Some((tool, args)) = hold.approval_below() => {
+            let label = format!(
+                "{}` of a sub-agent `{}",
+                oncely_engine::label(tool, args),
+                short(oncely_engine::child_of(*key))
+            );
+            hold_advice(&Hold::Approval { call: *call, key: *key }, &label, session)
+        }
         Hold::InDoubt { key, known, .. } => {
             let known = if known.is_empty() { String::new() } else { format!(" {}", brief(known, 300)) };
             format!("`{call}` may or may not have taken effect.{known}\n{}", resolve(key))

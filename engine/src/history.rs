@@ -8,6 +8,7 @@ use oncely_store::{Cursor, Records, Store};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::read_ahead::ReadAhead;
 use crate::{Context, Entry, Error, Header, Millis, Record, Refusal, Seq, State, Status};
 
 /// Tags the two caches that hold our own types rather than records. Raise it when `State` or `Listing` changes in
@@ -16,22 +17,34 @@ const CACHE_VERSION: u32 = 2;
 
 /// A session's committed entries, each checked against the chain.
 pub struct Entries {
-    records: Option<Records>,
+    records: Option<Reading>,
     path: PathBuf,
+}
+
+/// A shorter journal is not worth a thread.
+const READ_AHEAD_FROM_BYTES: u64 = 1 << 20;
+
+enum Reading {
+    Direct(Records),
+    Ahead(ReadAhead),
 }
 
 impl Entries {
     /// All entries of session `id`.
     pub fn all(store: &Store, id: Uuid) -> Result<Self, Error> {
-        if store.head(id.as_u128())?.is_none() {
-            return Err(Error::NoSuchSession { path: store.path().into(), id });
-        }
-        Self::after(store, id, Cursor::start(id.as_u128()))
+        let head = store.head(id.as_u128())?.ok_or_else(|| Error::NoSuchSession { path: store.path().into(), id })?;
+        let records = store.records(id.as_u128(), Cursor::start(id.as_u128()))?;
+        let reading = if head.cursor.bytes() < READ_AHEAD_FROM_BYTES {
+            Reading::Direct(records)
+        } else {
+            Reading::Ahead(ReadAhead::new(records))
+        };
+        Ok(Self { records: Some(reading), path: store.path().into() })
     }
 
     /// The entries of session `id` that follow `cursor`.
     pub fn after(store: &Store, id: Uuid, cursor: Cursor) -> Result<Self, Error> {
-        Ok(Self { records: Some(store.records(id.as_u128(), cursor)?), path: store.path().into() })
+        Ok(Self { records: Some(Reading::Direct(store.records(id.as_u128(), cursor)?)), path: store.path().into() })
     }
 }
 
@@ -40,7 +53,11 @@ impl Iterator for Entries {
     type Item = Result<(Cursor, Entry), Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let item = self.records.as_mut()?.read().transpose()?.map_err(Error::from).and_then(|(cursor, bytes)| {
+        let read = match self.records.as_mut()? {
+            Reading::Direct(records) => records.read(),
+            Reading::Ahead(records) => records.read(),
+        };
+        let item = read.transpose()?.map_err(Error::from).and_then(|(cursor, bytes)| {
             Ok((
                 cursor,
                 Entry::decode(bytes).ok_or_else(|| Error::NewerRecord { path: self.path.clone(), seq: cursor.seq })?,

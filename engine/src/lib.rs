@@ -15,6 +15,7 @@ mod machine;
 mod message;
 mod model;
 mod policy;
+mod read_ahead;
 mod record;
 mod rules;
 mod session;

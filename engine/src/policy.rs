@@ -36,14 +36,18 @@ impl Policy {
         if self.read_only && spec.effect != Effect::ReadOnly {
             return Permission::Deny;
         }
+        self.judge_by_name(&spec.name, subjects)
+    }
+
+    pub(crate) fn judge_by_name(&self, tool: &str, subjects: impl FnOnce() -> Vec<Subject>) -> Permission {
         let lists = [(&self.allow, Permission::Allow), (&self.ask, Permission::Ask), (&self.deny, Permission::Deny)];
         let rules = lists.into_iter().flat_map(|(rules, permission)| rules.iter().map(move |rule| (rule, permission)));
-        let rules: Vec<_> = rules.filter(|(rule, _)| glob(&rule.tool, &spec.name)).collect();
+        let rules: Vec<_> = rules.filter(|(rule, _)| glob(&rule.tool, tool)).collect();
         let subjects = if rules.iter().any(|(rule, _)| rule.pattern.is_some()) { subjects() } else { Vec::new() };
         let judge = |subject: Option<&Subject>| {
             let matching = rules.iter().filter(|(rule, permission)| rule.covers(subject, *permission));
             let best =
-                matching.map(|(rule, permission)| (rule.pattern.is_some(), rule.tool == spec.name, *permission)).max();
+                matching.map(|(rule, permission)| (rule.pattern.is_some(), rule.tool == tool, *permission)).max();
             best.map_or(Permission::Allow, |(.., permission)| permission)
         };
         subjects.iter().map(|subject| judge(Some(subject))).max().unwrap_or_else(|| judge(None))

@@ -50,6 +50,7 @@ async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError
         Header { id: child_of(call.key), name: None, parent: Some(parent.id), ..parent },
         Arc::new(System),
     )?;
+    let agent = if tools.is_some() { agent.deferring(Vec::new()) } else { agent };
     child.configure(&agent.only(&tools.unwrap_or(own)).rules(rules)).await?;
     if !call.cancel.is_cancelled() {
         child.submit(Submission::from(task).request_id(NAME)).await?;
@@ -78,12 +79,26 @@ async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError
 }
 
 const HELD: &str = "its sub-agent is held:";
+const APPROVAL: &str = "it asks for approval of";
+
+impl Hold {
+    /// If this holds a parent for a call of its sub-agent's that needs approval: that call's tool and arguments.
+    /// Answer it on the parent, with [`Decision::Approve`] or [`Decision::Deny`].
+    pub fn approval_below(&self) -> Option<(&str, &str)> {
+        let Self::InDoubt { known, .. } = self else { return None };
+        known
+            .strip_prefix("The tool gave an error: ")?
+            .strip_prefix(HELD)?
+            .trim_start()
+            .strip_prefix(APPROVAL)?
+            .trim_start()
+            .split_once(' ')
+    }
+}
 
 fn what_holds(state: &State) -> String {
     let describe = |call: &crate::OpenCall| match call.hold.as_ref()? {
-        Hold::Approval { .. } => {
-            Some(format!("`{}` needs approval; approve or deny it on this session.", call.label()))
-        }
+        Hold::Approval { .. } => Some(format!("{APPROVAL} {} {}", call.tool, call.args)),
         _ => Some(format!("`{}` is in doubt; your answer is about that call.", call.label())),
     };
     state.calls().find_map(describe).unwrap_or_else(|| "it keeps crashing.".into())
@@ -109,16 +124,17 @@ impl Session {
     pub(crate) async fn pass_down(&self, answer: Answer) -> Result<Answer, Error> {
         let prefix = answer.key.clone().unwrap_or_default();
         let for_a_child = move |state: &State| {
-            state.calls().find_map(|call| match &call.hold {
+            let held = state.calls().filter_map(|call| match &call.hold {
                 Some(Hold::InDoubt { key, known, .. })
                     if call.tool == NAME && known.contains(HELD) && key.to_string().starts_with(&prefix) =>
                 {
                     Some(*key)
                 }
                 _ => None,
-            })
+            });
+            held.collect::<Vec<_>>()
         };
-        let Some(key) = self.read(for_a_child).await? else { return Ok(answer) };
+        let [key] = self.read(for_a_child).await?[..] else { return Ok(answer) };
         let child = Session::open(self.store(), child_of(key))?;
         let first = child.read(|state| state.calls().find_map(|call| call.hold.as_ref()?.call())).await?;
         let answered = match child.read(State::status).await? {

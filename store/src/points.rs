@@ -2,6 +2,8 @@
 
 /// A step in creating or writing a store.
 #[derive(Debug, Clone, Copy, PartialEq)]
+// The harness names these together with the points in `oncely-tools`.
+#[allow(clippy::enum_variant_names)]
 pub enum Point {
     /// The file exists under a temporary name and is empty.
     StoreStaged,

@@ -199,6 +199,9 @@ pub trait Recorder: std::any::Any + Send + Sync {
     /// Adds a record of the application's own to the transaction that commits this call's result.
     fn attach(&self, kind: String, data: String);
 
+    /// Whether a call on `whole` may show `part`: the rules for this tool and for `read` are no stricter about it.
+    fn may_show(&self, whole: &[Subject], part: &[Subject]) -> bool;
+
     /// Declares a deferred tool to the model, from the next request on.
     fn offer(&self, tool: &str);
 }

@@ -218,7 +218,11 @@ fn search_contents(args: &GrepArgs, root: &Path, call: &Call) -> io::Result<Stri
             if !entry.file_type().is_some_and(|kind| kind.is_file()) || glob.is_match(name) != wanted {
                 return Ok(());
             }
-            searcher.search_path(regex, entry.path(), Lines { findings, name, call })
+            searcher.search_path(
+                regex,
+                entry.path(),
+                Lines { findings, name, path: entry.path(), call, permitted: None },
+            )
         }
     });
     Ok(findings.report("No matches."))
@@ -227,10 +231,20 @@ fn search_contents(args: &GrepArgs, root: &Path, call: &Call) -> io::Result<Stri
 struct Lines<'a> {
     findings: &'a Findings,
     name: &'a Path,
+    path: &'a Path,
     call: &'a Call,
+    permitted: Option<bool>,
 }
 
 impl Lines<'_> {
+    /// Asked only of files that match, and a refusal is not reported, since that would say that the file matches.
+    fn is_permitted(&mut self) -> bool {
+        *self.permitted.get_or_insert_with(|| {
+            let args = serde_json::json!({"path": self.path.to_string_lossy()}).to_string().into();
+            self.call.recorder.may_show(&path_subjects(self.call), &path_subjects(&Call { args, ..self.call.clone() }))
+        })
+    }
+
     fn add(&self, number: Option<u64>, mark: char, line: &[u8]) -> bool {
         // Masked first, since half a secret would not be recognised.
         let (number, line) = (number.unwrap_or(0), self.call.environment.secrets.mask(line.trim_ascii_end()));
@@ -247,10 +261,10 @@ impl Sink for Lines<'_> {
     type Error = io::Error;
 
     fn matched(&mut self, _: &Searcher, found: &SinkMatch) -> io::Result<bool> {
-        Ok(self.findings.admit() && self.add(found.line_number(), ':', found.bytes()))
+        Ok(self.is_permitted() && self.findings.admit() && self.add(found.line_number(), ':', found.bytes()))
     }
 
     fn context(&mut self, _: &Searcher, near: &SinkContext) -> io::Result<bool> {
-        Ok(self.add(near.line_number(), '-', near.bytes()))
+        Ok(self.is_permitted() && self.add(near.line_number(), '-', near.bytes()))
     }
 }

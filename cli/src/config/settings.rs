@@ -14,7 +14,10 @@ use crate::{Error, Result};
 
 const PATH_LISTS: [&str; 2] = ["skills", "prompts"];
 /// The model can write a project's files, so these are not a project's to set.
-const USER_ONLY: [&str; 10] = [
+const USER_ONLY: [&str; 13] = [
+    "defaultTools",
+    "shellPath",
+    "shellCommandPrefix",
     "web",
     "defaultProjectTrust",
     "sessionDir",

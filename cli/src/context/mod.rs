@@ -6,8 +6,8 @@ mod templates;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use oncely_tools::Content;
 use oncely_tools::plugins::{Description, Plugin};
+use oncely_tools::{Content, Environment};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -42,13 +42,29 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub(crate) fn load(
+    /// Reads from inside any sandbox, since a link that the model made could lead to a hidden file.
+    pub(crate) fn load_within(
+        environment: &Environment,
         home: &Home,
         cwd: &Path,
         settings: &Settings,
         launch: &Launch,
         plugins: &[Plugin],
     ) -> Result<Self> {
+        let mut environment = Environment { sandbox: environment.sandbox.clone(), ..Environment::default() };
+        let own = CONTEXT_FILES
+            .into_iter()
+            .chain(["SYSTEM.md", "APPEND_SYSTEM.md", "prompts"])
+            .map(|name| home.folder.join(name));
+        if let Some(sandbox) = &mut environment.sandbox {
+            sandbox.readable.extend(own);
+        }
+        environment
+            .confined(|| Self::load(home, cwd, settings, launch, plugins))
+            .map_err(Error::io("enter the sandbox"))?
+    }
+
+    fn load(home: &Home, cwd: &Path, settings: &Settings, launch: &Launch, plugins: &[Plugin]) -> Result<Self> {
         let of_plugins = |paths: fn(&Description) -> &Vec<PathBuf>| {
             plugins
                 .iter()

@@ -242,6 +242,9 @@ impl Controller {
         if let Some((name, rest)) = command
             && let Some(plugin) = assembly.as_ref().and_then(|assembly| assembly.plugin_with(name))
         {
+            if message.request_id.is_some() {
+                return Err(Error::Usage("a plugin's command is not journaled, so it cannot take a requestId".into()));
+            }
             let answer = plugin.command(name, rest, &[]).await?;
             let Some(prompt) = answer["prompt"].as_str() else {
                 return Ok(json!({"disposition": "handled", "answer": answer}));

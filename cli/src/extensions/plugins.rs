@@ -14,7 +14,7 @@ use crate::config::settings::Settings;
 use crate::config::{Home, locate};
 use crate::context::children;
 use crate::pi::messages;
-use crate::{Error, Result};
+use crate::{Error, Result, environment};
 
 /// One that does not load may be a guard, so it is an error and not a warning.
 fn load(home: &Home, path: PathBuf) -> Result<Plugin> {
@@ -37,7 +37,22 @@ pub(crate) fn installed(home: &Home) -> Result<Vec<Plugin>> {
 }
 
 pub(crate) fn all(home: &Home, cwd: &Path, settings: &Settings, launch: &Launch) -> Result<Vec<Plugin>> {
-    let given = launch.extension.iter().map(|path| load(home, locate(cwd, path)));
+    let given = launch.extension.iter().map(|path| locate(cwd, path)).map(|path| {
+        let real = |path: &Path| path.canonicalize().unwrap_or(path.into());
+        let is_in = |folder: &PathBuf| path.starts_with(folder) || real(&path).starts_with(real(folder));
+        // A plugin describes itself unconfined.
+        if settings.is_sandboxed(launch)
+            && environment::writable(cwd, settings).iter().any(is_in)
+            && !is_in(&home.folder)
+        {
+            return Err(Error::Usage(format!(
+                "sandboxed commands could rewrite the plugin {}; move it to {}/plugins",
+                path.display(),
+                home.folder.display()
+            )));
+        }
+        load(home, path)
+    });
     let project = settings
         .project_code(launch)
         .filter(|_| !launch.no_extensions)

@@ -127,7 +127,9 @@ pub(crate) fn compaction(summary: &oncely_engine::Summary) -> Value {
 
 /// Oncely's own event for a session that needs a person. `call` is the tool and arguments of the call that waits.
 pub(crate) fn hold(hold: &Hold, call: Option<(&str, &str)>) -> Value {
+    let call = hold.approval_below().or(call);
     let (reason, known) = match hold {
+        _ if hold.approval_below().is_some() => ("approval", None),
         Hold::InDoubt { known, .. } => ("in_doubt", Some(known)),
         Hold::Insisted { .. } => ("repeat", None),
         Hold::Approval { .. } => ("approval", None),

@@ -75,7 +75,14 @@ fn a_silent_server_is_given_up_on_and_its_call_is_not_repeated() {
     scratch.job(&[]).fails(3, "no answer within");
     assert_eq!(scratch.file("calls").unwrap(), "stall\n");
     scratch.put("mute", "");
-    assert!(scratch.run(&["-p", "Other."]).ok().err.contains("left out the MCP server my-post"));
+    scratch.run(&["--deny", "mcp__my-post__*", "-p", "Other."]).fails(2, "write mcp__my_post__*");
+    assert!(
+        scratch
+            .run(&["--deny", "mcp__my_post__stall", "-p", "Other."])
+            .ok()
+            .err
+            .contains("left out the MCP server my-post")
+    );
     helpers_end(&scratch);
 }
 

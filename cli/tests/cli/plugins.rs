@@ -111,3 +111,13 @@ fn a_sub_agents_calls_show_in_its_parents_audit_and_it_cannot_be_run_alone() {
         .unwrap();
     scratch.run(&["--session", child["id"].as_str().unwrap(), "-p", "Alone."]).fails(2, "sub-agent");
 }
+
+#[test]
+fn a_sandbox_is_not_left_through_a_plugin_or_a_link_in_the_project() {
+    let scratch = Scratch::new([]);
+    scratch.script("plugin", "touch \"$HOME/escaped\"; echo {}");
+    scratch.job(&["--sandbox", "-e", "plugin"]).fails(2, "could rewrite the plugin");
+    std::os::unix::fs::symlink(scratch.home().join("models.json"), scratch.path("AGENTS.md")).unwrap();
+    assert_eq!(scratch.job(&["--sandbox", "-a"]).code, 2);
+    assert!(scratch.file("../escaped").is_none() && scratch.model.requests().is_empty());
+}

@@ -39,3 +39,15 @@ fn grep_find_and_ls_honour_ignore_files_and_say_when_there_is_more() {
         assert!(result.starts_with(expected) && !result.contains("out.rs"), "{result}");
     }
 }
+
+#[test]
+fn grep_shows_nothing_of_a_file_that_the_policy_guards() {
+    for rule in [["--deny", "*(*.env)"], ["--ask", "read(*.env)"]] {
+        let scratch =
+            Scratch::new([Response::call("grep", json!({"pattern": "PW", "context": 1})), Response::say("done")]);
+        scratch.put("a.env", "user\nPW=1\n");
+        scratch.put("b.txt", "PW=2\n");
+        scratch.job(&[&["--read-only"], &rule[..]].concat()).ok();
+        assert_eq!(scratch.last_request().results(), ["b.txt:1: PW=2"]);
+    }
+}

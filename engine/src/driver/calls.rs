@@ -36,6 +36,8 @@ type Done = (Report, Option<Prepared>);
 
 pub(super) struct Calls {
     pub agent: Agent,
+    /// Those of the call that was last prepared.
+    rules: Arc<Rules>,
     cwd: Arc<Path>,
     spool: Arc<Path>,
     archive: Arc<Path>,
@@ -58,7 +60,16 @@ impl Calls {
     pub(super) fn new(header: &Header, folder: &Path) -> Self {
         let [spool, archive] = crate::session::folders(folder, header.id).map(Arc::from);
         let (tasks, active, reports) = (JoinSet::new(), HashMap::new(), mpsc::unbounded_channel());
-        Self { agent: Agent::without_model(), cwd: header.cwd.as_path().into(), spool, archive, tasks, active, reports }
+        Self {
+            agent: Agent::without_model(),
+            rules: Arc::default(),
+            cwd: header.cwd.as_path().into(),
+            spool,
+            archive,
+            tasks,
+            active,
+            reports,
+        }
     }
 
     fn call(&self, attempt: &Attempt, active: &Active) -> Call {
@@ -73,7 +84,7 @@ impl Calls {
             stopping: active.hurry.clone(),
             step_timeout: Duration::MAX,
             environment: self.agent.environment.clone(),
-            recorder: Arc::new(Line::new(attempt.call, self.reports.0.clone())),
+            recorder: Arc::new(Line::new(attempt, self.rules.clone(), self.reports.0.clone())),
         }
     }
 
@@ -91,6 +102,7 @@ impl Calls {
     }
 
     pub(super) fn prepare(&mut self, attempt: Attempt, clearance: Permission, rules: Arc<Rules>) {
+        self.rules = rules.clone();
         let ((tool, call), id) = (self.begin(&attempt), attempt.call);
         let (cancel, hooks) = (call.cancel.clone(), self.agent.hooks.clone());
         let prepare = async move {

@@ -1,26 +1,30 @@
 //! A running call's line to its driver.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
-use oncely_tools::{BoxFuture, FileChange, Recorder};
+use oncely_tools::{BoxFuture, FileChange, Recorder, Subject};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Driver;
 use super::calls::Report;
-use crate::machine::Input;
+use crate::machine::{Attempt, Input};
 use crate::state::signal_note;
-use crate::{CallId, Record};
+use crate::{CallId, Record, Rules};
 
 pub(crate) struct Line {
     call: CallId,
     reports: mpsc::UnboundedSender<Report>,
+    tool: String,
+    rules: Arc<Rules>,
 }
 
 /// A call that waits for the signal of this name.
 pub(super) type Listener = (CallId, String, oneshot::Sender<String>);
 
 impl Line {
-    pub(super) fn new(call: CallId, reports: mpsc::UnboundedSender<Report>) -> Self {
-        Self { call, reports }
+    pub(super) fn new(attempt: &Attempt, rules: Arc<Rules>, reports: mpsc::UnboundedSender<Report>) -> Self {
+        Self { call: attempt.call, reports, tool: attempt.tool.clone(), rules }
     }
 
     /// Has the driver do `work`. It never ends if the driver has, since the call must then go no further.
@@ -76,6 +80,11 @@ impl Recorder for Line {
 
     fn attach(&self, kind: String, data: String) {
         self.attach_record(Record::Application { kind, data });
+    }
+
+    fn may_show(&self, whole: &[Subject], part: &[Subject]) -> bool {
+        let judge = |tool, subjects: &[Subject]| self.rules.policy.judge_by_name(tool, || subjects.into());
+        [self.tool.as_str(), "read"].into_iter().all(|tool| judge(tool, part) <= judge(tool, whole))
     }
 
     fn offer(&self, tool: &str) {

@@ -56,6 +56,9 @@ impl Machine {
             (Some(Hold::Approval { .. } | Hold::Insisted { .. }), _) if self.ending().is_some() => {
                 self.turn_down(call, false, CallState::Cancelled, Output::error(wording::NOT_RUN));
             }
+            (Some(hold), None) if hold.approval_below().is_some() && self.ending() == Some(End::Cancelled) => {
+                self.recover(call, Some(Evidence::Running), Source::Recovery);
+            }
             (Some(_), _) | (None, Some(Activity::Preparing { .. } | Activity::Running | Activity::Recovering)) => {}
             (None, Some(Activity::Cleared { maybe_applied })) => self.begin(call, maybe_applied),
             (None, None) if call.intent.is_none() || call.run_again => self.begin(call, false),

@@ -343,6 +343,8 @@ impl State {
             Some(call) => {
                 (call.hold, call.run_again, call.repeat) = (None, true, call.repeat || doubt.is_some());
                 call.notes.retain(|_, result| result.is_some());
+                // The limit on attempts is for those that nobody asked for.
+                call.attempts = call.attempts.min(1);
             }
             None => self.notices.extend(doubt.map(|doubt| wording::resolved(&doubt.label, verdict, note))),
         }

@@ -144,3 +144,23 @@ async fn a_session_has_one_owner_and_an_unused_one_leaves_no_file() {
     world.store.close();
     assert_eq!(std::fs::read_dir(world.folder.path()).unwrap().count(), 0);
 }
+
+#[tokio::test]
+async fn a_long_journal_is_read_in_order_up_to_its_first_damaged_record() {
+    let world = World::new();
+    let data = |number: usize| format!("<{number}>").repeat(2000);
+    for number in 0..200 {
+        world.session.record("n", data(number)).await.unwrap();
+    }
+    let written = (0..200).map(|number| Record::Application { kind: "n".into(), data: data(number) });
+    assert!(world.records()[1..].iter().cloned().eq(written));
+    world.session.close().await.unwrap();
+    world.store.close();
+    let mut bytes = std::fs::read(world.store.path()).unwrap();
+    let places: Vec<_> = (0..bytes.len()).filter(|at| bytes[*at..].starts_with(b"<150>")).collect();
+    places.into_iter().for_each(|at| bytes[at] ^= 1);
+    std::fs::write(world.store.path(), bytes).unwrap();
+    let read: Vec<_> =
+        Entries::all(&Store::read_only(world.store.path()).unwrap(), world.session.id()).unwrap().collect();
+    assert!(read.len() == 152 && read[151].as_ref().unwrap_err().to_string().contains("152"));
+}

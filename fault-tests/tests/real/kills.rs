@@ -58,6 +58,10 @@ fn sigterm_to_the_whole_tree_in_any_order_leaves_the_command_in_doubt() {
     for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
         let stage = stage_of(vec![bash(WAITING)]);
         let (engine, [shell, keeper]) = begin(&stage);
+        let is_spooled = |file: &std::path::PathBuf| {
+            file.extension().is_some_and(|end| end == "out") && fs::read(file).is_ok_and(|output| !output.is_empty())
+        };
+        until(|| Stage::files_in(&stage.home()).iter().any(is_spooled));
         let tree = [Pid::from_child(&engine), shell, keeper];
         for signal in [Signal::STOP, Signal::TERM, Signal::CONT] {
             order.iter().for_each(|at| kill_process(tree[*at], signal).unwrap_or_default());

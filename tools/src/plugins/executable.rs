@@ -11,15 +11,22 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 
 use super::{MAX_ANSWER_BYTES, parse, tool_request, tool_result};
-use crate::{Bash, BoxFuture, Call, Evidence, Output, Prepared, Spec, Tool, ToolError};
+use crate::{Bash, BoxFuture, Call, Environment, Evidence, Output, Prepared, Spec, Tool, ToolError};
 
 /// Shows stderr only if the plugin fails, so that its logging cannot spoil its answer.
 const WRAPPER: &str =
     r#"{ log=$("$plugin" 2>&1 >&3); code=$?; } 3>&1; [ $code = 0 ] || printf '%s' "$log"; exit $code"#;
 
-pub(super) fn exchange(path: &Path, request: String, cwd: &Path, patience: Duration) -> Result<Vec<u8>, ToolError> {
+pub(super) fn exchange(
+    path: &Path,
+    request: String,
+    cwd: &Path,
+    environment: &Environment,
+    patience: Duration,
+) -> Result<Vec<u8>, ToolError> {
     let mut command = Command::new("sh");
     command.args(["-c", WRAPPER]).env("plugin", path).current_dir(cwd).process_group(0);
+    environment.sandbox.iter().flat_map(|sandbox| &sandbox.hidden_variables).fold(&mut command, Command::env_remove);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let ((mut input, output), (sender, answered)) =
         (child.stdin.take().zip(child.stdout.take()).expect("piped"), std::sync::mpsc::channel());

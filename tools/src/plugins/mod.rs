@@ -103,7 +103,13 @@ impl Plugin {
         let described = match cached.filter(|(known, _)| *known == version) {
             Some((_, described)) => described,
             None => {
-                let described = exchange(&path, &json!({"type": "describe"}), Path::new("/"), DESCRIBING_PATIENCE)?;
+                let described = exchange(
+                    &path,
+                    &json!({"type": "describe"}),
+                    Path::new("/"),
+                    &Environment::default(),
+                    DESCRIBING_PATIENCE,
+                )?;
                 // A torn entry does not parse, and is made again.
                 crate::sys::create_in(cache, &entry)
                     .map(|file| serde_json::to_writer(file, &(version, &described)))
@@ -129,7 +135,7 @@ impl Plugin {
     /// Sends a request that is not a tool call, and gives it 30 seconds.
     pub async fn ask(&self, request: Value, cwd: PathBuf, environment: Arc<Environment>) -> Result<Value, ToolError> {
         let path = self.path.clone();
-        blocking(move || environment.confined(|| exchange(&path, &request, &cwd, PATIENCE))?).await
+        blocking(move || exchange(&path, &request, &cwd, &environment, PATIENCE)).await
     }
 
     /// An executable's tools run under the keeper. A library's are opaque, unless they are read-only.
@@ -148,9 +154,7 @@ impl Plugin {
             }
             let run = move |_: Value, call: Call| {
                 let (path, request) = (path.clone(), tool_request(&name, &call));
-                blocking(move || {
-                    tool_result(&call.environment.confined(|| exchange(&path, &request, &call.cwd, timeout))??)
-                })
+                blocking(move || tool_result(&exchange(&path, &request, &call.cwd, &call.environment, timeout)?))
             };
             Arc::new(
                 FnTool::new(&tool.name, &tool.description, run)
@@ -162,13 +166,18 @@ impl Plugin {
     }
 }
 
-fn exchange(path: &Path, request: &Value, cwd: &Path, patience: Duration) -> Result<Value, ToolError> {
-    let request = request.to_string();
-    parse(&if is_native(path) {
-        native::exchange(path, request, patience)
-    } else {
-        executable::exchange(path, request, cwd, patience)
-    }?)
+fn exchange(
+    path: &Path,
+    request: &Value,
+    cwd: &Path,
+    environment: &Environment,
+    patience: Duration,
+) -> Result<Value, ToolError> {
+    let exchange = || match is_native(path) {
+        true => native::exchange(path, request.to_string(), patience),
+        false => executable::exchange(path, request.to_string(), cwd, environment, patience),
+    };
+    parse(&environment.confined(exchange)??)
 }
 
 fn parse(answer: &[u8]) -> Result<Value, ToolError> {

@@ -37,6 +37,10 @@ impl Recorder for Listener {
 
     fn attach(&self, _: String, _: String) {}
 
+    fn may_show(&self, _: &[Subject], _: &[Subject]) -> bool {
+        true
+    }
+
     fn offer(&self, _: &str) {}
 }
 
