@@ -5,8 +5,9 @@ use std::thread::JoinHandle;
 
 use oncely_store::{Cursor, Error, Records};
 
-const PAGE_BYTES: usize = 128 << 10;
-const PAGES_AHEAD: usize = 2;
+/// Small enough for the allocator to reuse, rather than ask the kernel for each.
+const PAGE_BYTES: usize = 48 << 10;
+const PAGES_AHEAD: usize = 16;
 
 /// Checked records, each with its length, and what came after the last.
 #[derive(Default)]
@@ -30,6 +31,7 @@ impl ReadAhead {
             while let Some((cursor, record)) =
                 records.read().unwrap_or_else(|error| page.error.replace(error).and(None))
             {
+                page.bytes.reserve(if page.bytes.is_empty() { 2 * PAGE_BYTES } else { 0 });
                 page.bytes.extend(record);
                 page.records.push_back((cursor, record.len()));
                 if page.bytes.len() >= PAGE_BYTES && sender.send(std::mem::take(&mut page)).is_err() {
