@@ -72,8 +72,8 @@ impl Machine {
             return self.turn_down(call, maybe_applied, state, Output::error(why));
         }
         let (mut key, mut repeat) = (self.key_of(call), call.repeat);
-        let fingerprint = (call.intent.is_none() && !self.state.doubts.is_empty() && !self.is_users_batch())
-            .then(|| call.fingerprint());
+        let has_doubted = !self.state.doubts.is_empty() || !self.state.cleared.is_empty();
+        let fingerprint = (call.intent.is_none() && has_doubted && !self.is_users_batch()).then(|| call.fingerprint());
         let doubt = self
             .state
             .doubts
@@ -94,6 +94,11 @@ impl Machine {
                     Output::error(wording::CHECK_FIRST),
                 );
             }
+        }
+        if let Some(cleared) =
+            self.state.cleared.iter().find(|cleared| !repeat && Some(cleared.fingerprint) == fingerprint)
+        {
+            (key, repeat) = (cleared.key, true);
         }
         let clearance = match call.approved {
             _ if self.is_users_batch() => Permission::Deny,

@@ -68,6 +68,8 @@ pub struct State {
     /// The name and payload of each signal that no call has taken.
     pub(crate) signals: Vec<(String, String)>,
     pub(crate) offered: BTreeSet<String>,
+    /// Former doubts whose calls a person has let run again. A repeat carries the key, and is no check on other doubts.
+    pub(crate) cleared: Vec<Doubt>,
     /// Time as far as it can be known: it never runs backwards, whatever the wall clock does.
     pub(crate) elapsed: Millis,
     pub(crate) boot: Option<String>,
@@ -297,7 +299,9 @@ impl State {
 
     fn intend(&mut self, intent: &Intent, at: Millis) {
         // From here on the doubt, if any, is about the new attempt.
-        self.doubts.retain(|doubt| doubt.key != intent.key);
+        [&mut self.doubts, &mut self.cleared]
+            .into_iter()
+            .for_each(|doubts| doubts.retain(|doubt| doubt.key != intent.key));
         let Some(call) = self.call_mut(intent.call) else { return };
         if call.attempts == 0 {
             call.first_attempt_at = at;
@@ -346,7 +350,10 @@ impl State {
                 // The limit on attempts is for those that nobody asked for.
                 call.attempts = call.attempts.min(1);
             }
-            None => self.notices.extend(doubt.map(|doubt| wording::resolved(&doubt.label, verdict, note))),
+            None => {
+                self.notices.extend(doubt.as_ref().map(|doubt| wording::resolved(&doubt.label, verdict, note)));
+                self.cleared.extend(doubt.filter(|_| verdict != Verdict::Happened));
+            }
         }
     }
 }

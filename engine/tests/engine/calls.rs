@@ -186,3 +186,26 @@ async fn a_doubt_that_a_person_settles_later_is_told_to_the_model() {
     assert!(last(&model).user_messages().concat().contains("took effect, though its result was lost"));
     assert_eq!(world.states(), [CallState::Done]);
 }
+
+#[tokio::test]
+async fn a_repeat_that_a_person_allows_later_keeps_its_key_and_checks_nothing_else() {
+    let other = "echo y >> other; kill $$";
+    let both = bash(DOUBTFUL).and_call("bash", json!({"command": other}));
+    let (world, model) = (
+        World::new(),
+        ScriptedModel::in_order([both, Response::say("one"), bash(DOUBTFUL), bash(other), Response::say("two")]),
+    );
+    world.run(model.endpoint()).await;
+    let key = world.audit()[0].key;
+    world.put("second", "");
+    world
+        .session
+        .answer(Answer { key: Some(key.to_string()), ..Answer::new(Decision::Resolve(Verdict::RunAgain), "operator") })
+        .await
+        .unwrap();
+    world.run(model.endpoint()).await;
+    assert_eq!(
+        (world.audit()[2].key, world.states()[3], world.file("other").unwrap()),
+        (key, CallState::Denied, "y\n".into())
+    );
+}

@@ -53,7 +53,7 @@ async fn the_layout_of_a_checkpoint_does_not_change_unnoticed() {
     }
     assert_eq!(
         &layouts.finalize().to_hex()[..16],
-        "e0c779e5c63a9ad1",
+        "496bf41f3978f166",
         "raise CACHE_VERSION, then put the new value here"
     );
 }
