@@ -299,9 +299,7 @@ impl State {
 
     fn intend(&mut self, intent: &Intent, at: Millis) {
         // From here on the doubt, if any, is about the new attempt.
-        [&mut self.doubts, &mut self.cleared]
-            .into_iter()
-            .for_each(|doubts| doubts.retain(|doubt| doubt.key != intent.key));
+        self.doubts.retain(|doubt| doubt.key != intent.key);
         let Some(call) = self.call_mut(intent.call) else { return };
         if call.attempts == 0 {
             call.first_attempt_at = at;
@@ -324,6 +322,9 @@ impl State {
                 doubt.refused_in.get_or_insert(id.reply);
             }
         }
+        if call.intent.is_some() && outcome.state != CallState::Cancelled {
+            self.cleared.retain(|cleared| cleared.key != key);
+        }
         if outcome.state == CallState::InDoubt {
             let (label, fingerprint) = (call.label(), call.fingerprint());
             self.doubts.push(Doubt { key, label, fingerprint, reply: id.reply, checked_in: None, refused_in: None });
@@ -339,6 +340,7 @@ impl State {
 
     fn resolve(&mut self, key: Key, verdict: Verdict, note: Option<&str>) {
         let doubt = self.doubts.iter().position(|doubt| doubt.key == key).map(|at| self.doubts.remove(at));
+        self.cleared.extend(doubt.clone().filter(|_| verdict != Verdict::Happened));
         self.memory.correct(key, if verdict == Verdict::Happened { CallState::Done } else { CallState::Failed });
         let mut calls = self.batch.iter_mut().flat_map(|batch| &mut batch.calls);
         match calls.find(|call| {
@@ -350,10 +352,7 @@ impl State {
                 // The limit on attempts is for those that nobody asked for.
                 call.attempts = call.attempts.min(1);
             }
-            None => {
-                self.notices.extend(doubt.as_ref().map(|doubt| wording::resolved(&doubt.label, verdict, note)));
-                self.cleared.extend(doubt.filter(|_| verdict != Verdict::Happened));
-            }
+            None => self.notices.extend(doubt.map(|doubt| wording::resolved(&doubt.label, verdict, note))),
         }
     }
 }

@@ -188,6 +188,20 @@ async fn a_doubt_that_a_person_settles_later_is_told_to_the_model() {
 }
 
 #[tokio::test]
+async fn a_repeat_that_was_allowed_and_then_cancelled_still_keeps_its_key() {
+    let script = [bash(DOUBTFUL), bash(DOUBTFUL), bash(DOUBTFUL), bash(DOUBTFUL), Response::say("done")];
+    let (mut world, model) = (World::new(), ScriptedModel::in_order(script));
+    world.run(model.endpoint()).await;
+    world.put("second", "");
+    world.restart().await;
+    world.session.answer(Answer::new(Decision::Resolve(Verdict::DidNotHappen), "operator")).await.unwrap();
+    world.session.cancel().await.unwrap();
+    world.run(model.endpoint()).await;
+    let audit = world.audit();
+    assert_eq!((audit[2].state, audit[3].key, audit[3].repeat), (CallState::Cancelled, audit[0].key, true));
+}
+
+#[tokio::test]
 async fn a_repeat_that_a_person_allows_later_keeps_its_key_and_checks_nothing_else() {
     let other = "echo y >> other; kill $$";
     let both = bash(DOUBTFUL).and_call("bash", json!({"command": other}));
