@@ -77,6 +77,14 @@ pub(crate) enum Command {
     Import(import::Import),
     /// Delete sessions
     Rm(remove::Remove),
+    /// Run many sessions behind an HTTP API and a web page
+    Serve(crate::server::Serve),
+    /// Open the terminal on a server's session
+    Attach(crate::terminal::remote::Attach),
+    /// Be an editor's agent, in the Agent Client Protocol
+    Acp(Launch),
+    /// Run sessions that Temporal hands out
+    Worker(crate::server::HostFlags),
     /// Install a package of skills, templates, themes and plugins
     Install {
         /// A folder, a git URL with an optional @REF, or npm:NAME[@VERSION]
@@ -315,6 +323,16 @@ impl Launch {
         flags
     }
 
+    /// A host's flags on top of a session's `own`, which alone choose its model.
+    pub(crate) fn for_session(&self, own: Self) -> Self {
+        let mut flags = self.over(&Value::from(own.stored()).to_string());
+        flags.thinking = own.thinking.or(self.thinking);
+        if own.model.is_some() {
+            (flags.provider, flags.model) = (None, own.model);
+        }
+        flags
+    }
+
     /// These flags on top of those that the run began with. Policy rules add up, so that none is lost by accident.
     pub(crate) fn over(&self, stored: &str) -> Self {
         let earlier: Self = serde_json::from_str(stored).unwrap_or_default();
@@ -343,6 +361,11 @@ impl Cli {
                 .find(|(short, _)| in_flags && word == *short)
                 .map_or(word, |(_, long)| OsString::from(long))
         }))
+    }
+
+    /// Whether the command runs many sessions at once.
+    pub(crate) fn is_host(&self) -> bool {
+        matches!(self.command, Some(Command::Serve(_) | Command::Worker(_)))
     }
 
     pub(crate) fn run_flags(&self) -> Option<&RunFlags> {

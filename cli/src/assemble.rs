@@ -104,6 +104,7 @@ pub(crate) async fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, pas
         let mut endpoint = models.endpoint(name, api_key.for_provider(&name.provider))?;
         (endpoint.proxy, endpoint.long_cache) =
             (settings.http_proxy.clone(), settings.cache_retention == CacheRetention::Long);
+        endpoint.connections = home.shared.connections_to(&endpoint);
         Ok::<_, Error>(endpoint)
     };
     let endpoint = connect(&name)?;
@@ -159,6 +160,14 @@ pub(crate) async fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, pas
         left_out,
         warnings,
     })
+}
+
+/// Whether `launch` makes an agent in the current folder, so that a host's mistakes show when it starts.
+pub(crate) async fn check(home: &Home, launch: &Launch) -> Result<()> {
+    let past = Past { cwd: home.cwd.clone(), folder: home.sessions()?, ..Past::default() };
+    let assembly = assemble(home, launch, &ApiKey::default(), &past).await?;
+    assembly.warnings.iter().filter(|warning| home.shared.is_first_time(warning)).for_each(crate::text::say);
+    Ok(())
 }
 
 /// For winding a run down, which must work whatever is wrong with the configuration.

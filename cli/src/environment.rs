@@ -43,14 +43,15 @@ pub(crate) fn secrets(models: Option<&Models>, settings: &Settings, launch: &Lau
 
 pub(crate) fn environment(
     home: &Home,
-    secrets: Secrets,
+    mut secrets: Secrets,
     settings: &Settings,
     launch: &Launch,
     past: &Past,
 ) -> Result<Environment> {
+    home.shared.secrets.iter().for_each(|(name, secret)| secrets.add(name, secret));
     let wanted = settings.is_sandboxed(launch);
     let sandbox = wanted.then(|| sandbox(home, &secrets, settings, launch, past)).transpose()?;
-    Ok(Environment { secrets, sandbox, launcher: settings.shell_launcher.clone() })
+    Ok(Environment { secrets, sandbox, launcher: settings.shell_launcher.clone(), has_rivals: home.shared.has_rivals })
 }
 
 /// Where sandboxed commands are told to put temporary files. It works even if the state folder is under `/tmp`.

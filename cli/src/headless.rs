@@ -78,7 +78,7 @@ fn was_told(state: &State) -> bool {
 }
 
 /// `announced` is whether the events already ended with this rest.
-fn deliver(controller: &Controller, rest: &Rest, mode: Mode, labelled: bool, announced: bool) -> Result<()> {
+pub(crate) fn deliver(controller: &Controller, rest: &Rest, mode: Mode, labelled: bool, announced: bool) -> Result<()> {
     let cut_off = matches!(&rest.status, Status::Ended(End::Failed(why)) if why.contains("cut off"));
     match mode {
         Mode::Text if rest.answer.is_empty() || !(rest.is_done() || cut_off) => Ok(()),

@@ -1,5 +1,6 @@
 //! Where sessions are kept: one folder per workspace, and in it one store per session.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,8 @@ use crate::reader::Source;
 use crate::{Error, Result, text};
 
 const EXTENSION: &str = "redb";
+/// Starts the name of a session that workers run. Such a name is also its [`Place::path`].
+pub(crate) const CLUSTER: &str = "cluster:";
 
 /// A store, and which of its sessions is meant if it has several.
 #[derive(Debug, Clone)]
@@ -24,12 +27,29 @@ pub(crate) struct Listed {
     pub listing: Listing,
     /// Whether a process owns it.
     pub driven: bool,
+    pub is_sub_agent: bool,
 }
 
 impl Listed {
+    /// The sessions of one store.
+    pub(crate) fn all(path: &Path, listings: Vec<Listing>, driven: bool) -> Vec<Self> {
+        let ids: HashSet<_> = listings.iter().map(|listing| Some(listing.header.id)).collect();
+        let listed = |listing: Listing| Self {
+            path: path.into(),
+            is_sub_agent: ids.contains(&listing.header.parent),
+            listing,
+            driven,
+        };
+        listings.into_iter().map(listed).collect()
+    }
+
     pub(crate) fn place(&self) -> Place {
         Place { path: self.path.clone(), id: Some(self.listing.header.id) }
     }
+}
+
+pub(crate) fn in_cluster(session: Option<&str>) -> Option<&str> {
+    session?.strip_prefix(CLUSTER)
 }
 
 /// A file name that is readable, safe, and different for different names even where case does not count.
@@ -49,6 +69,11 @@ pub(crate) fn folder_of(home: &Home, cwd: &Path) -> Result<PathBuf> {
 pub(crate) fn path_for(home: &Home, cwd: &Path, name: Option<&str>, id: Uuid) -> Result<PathBuf> {
     let stem = name.map_or_else(|| id.to_string(), |name| slug(name, name.as_bytes()));
     Ok(folder_of(home, cwd)?.join(stem).with_added_extension(EXTENSION))
+}
+
+/// The store of `oncely serve`, which holds sessions of any workspace.
+pub(crate) fn server_store(home: &Home) -> Result<PathBuf> {
+    Ok(home.sessions()?.join("server/server").with_extension(EXTENSION))
 }
 
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -81,7 +106,7 @@ pub(crate) fn list(paths: &[PathBuf]) -> (Vec<Listed>, Vec<Error>) {
             Some(listing) => (vec![listing], false),
             None => Source::open(path).and_then(|source| Ok((source.listings()?, source.is_live())))?,
         };
-        Ok(listings.into_iter().map(|listing| Listed { path: path.clone(), listing, driven }).collect::<Vec<_>>())
+        Ok(Listed::all(path, listings, driven))
     };
     let share = paths.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from)).max(256);
     let results: Vec<Result<_>> = std::thread::scope(|scope| {
@@ -104,6 +129,9 @@ pub(crate) fn find(home: &Home, wanted: Option<&str>) -> Result<Place> {
             Error::Usage("this folder has no session; `oncely sessions --all` lists those of other folders".into())
         });
     };
+    if in_cluster(Some(wanted)).is_some() {
+        return Ok(Place { path: wanted.into(), id: None });
+    }
     let named = path_for(home, &home.cwd, Some(wanted), Uuid::nil())?;
     let is_path = wanted.contains(['/', '.']) && home.cwd.join(wanted).is_file();
     if let Some(path) =
@@ -154,8 +182,19 @@ pub(crate) fn find(home: &Home, wanted: Option<&str>) -> Result<Place> {
     }
 }
 
+/// [`find`] on another thread, since the search may ask this very process about its own sessions.
+pub(crate) async fn find_aside(home: &Home, wanted: &str) -> Result<Place> {
+    let (home, wanted) = (home.clone(), wanted.to_owned());
+    tokio::task::spawn_blocking(move || find(&home, Some(&wanted)))
+        .await
+        .map_err(|error| Error::Failed(error.to_string()))?
+}
+
 /// What to call a session in a command that the user can paste.
 pub(crate) fn handle(home: &Home, header: &oncely_engine::Header) -> String {
-    let name = header.name.as_deref().filter(|name| header.cwd == home.cwd && !name.starts_with('-'));
+    let name = header
+        .name
+        .as_deref()
+        .filter(|name| (header.cwd == home.cwd || name.starts_with(CLUSTER)) && !name.starts_with('-'));
     name.map_or_else(|| text::short(header.id), |name| text::shell_word(name).into())
 }

@@ -1,6 +1,6 @@
 //! A line for each event that a person watching a run wants to see.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::text;
 
@@ -66,5 +66,47 @@ pub(crate) fn line(event: &Value, with_answers: bool) -> Option<String> {
                 .into(),
         ),
         _ => wait(event),
+    }
+}
+
+/// What to ask a person about a `held` event, and each answer with the command that gives it.
+pub(crate) fn question(hold: &Value) -> (&'static str, Vec<(&'static str, Value)>) {
+    let resolve = |verdict| json!({"type": "resolve", "verdict": verdict});
+    let (question, mut answers) = match hold["reason"].as_str() {
+        Some("approval") => (
+            "Allow this call?",
+            vec![("yes, run it", json!({"type": "approve"})), ("no, refuse it", json!({"type": "deny"}))],
+        ),
+        Some("crash_loop") => (
+            "The process has died five times at this step.",
+            vec![("run it again", resolve("run_again")), ("abort", json!({"type": "abort"}))],
+        ),
+        Some("incomplete") => (
+            "This session was salvaged, and calls that it does not show may have had effects.",
+            vec![("go on", resolve("run_again"))],
+        ),
+        _ => (
+            "Whether this call took effect cannot be proved. Find out: did it?",
+            vec![
+                ("yes, it happened", resolve("happened")),
+                ("no, it did not", resolve("did_not_happen")),
+                ("run it again", resolve("run_again")),
+            ],
+        ),
+    };
+
+    answers.iter_mut().for_each(|(_, command)| command["key"] = hold["key"].clone());
+    (question, answers)
+}
+
+/// What is left to show of a finished `block`, whose part of `streamed` is taken out. A slow or broken connection
+/// misses deltas, since they are not journaled.
+pub(crate) fn not_streamed(streamed: &mut String, block: &str) -> String {
+    let shown = std::mem::take(streamed);
+    shown.strip_prefix(block).unwrap_or_default().clone_into(streamed);
+    match block.strip_prefix(&shown) {
+        Some(missed) => missed.into(),
+        None if streamed.is_empty() => format!("\n{block}"),
+        None => String::new(),
     }
 }

@@ -24,6 +24,9 @@ pub(crate) enum Source {
 
 impl Source {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        if let Some(name) = crate::places::in_cluster(path.to_str()) {
+            return crate::cluster::read(name).map(Self::File);
+        }
         if path.extension().is_none_or(|extension| extension != "redb") && bundle::is_bundle(path) {
             let (bundle::Loaded { session, records, blobs, .. }, store) = (bundle::load(path)?, Store::in_memory());
             let adopted = adopt_session(&store, session, &records, blobs, None);
@@ -54,7 +57,10 @@ impl Source {
     }
 
     pub(crate) fn is_live(&self) -> bool {
-        matches!(self, Self::Owner(_))
+        match self {
+            Self::File(store) => crate::places::in_cluster(store.path().to_str()).is_some(),
+            Self::Owner(_) => true,
+        }
     }
 
     pub(crate) fn listings(&self) -> Result<Vec<Listing>> {

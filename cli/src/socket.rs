@@ -12,9 +12,9 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixListener;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::task::{JoinHandle, JoinSet};
 
-use crate::controller::Controller;
 use crate::{Error, Result, controller};
 
 /// An owner that takes longer is stopped or stuck.
@@ -45,7 +45,13 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Only for the store's owner, who may therefore replace a socket that is there.
-    pub(crate) fn bind(store: &Path, controller: Controller) -> io::Result<Self> {
+    pub(crate) fn bind<F>(
+        store: &Path,
+        serve: impl Fn(OwnedReadHalf, OwnedWriteHalf) -> F + Clone + Send + 'static,
+    ) -> io::Result<Self>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
         let path = path_of(store);
         std::fs::remove_file(&path).ok();
         let listener = at_address(&path, |address| UnixListener::bind(address))?;
@@ -61,7 +67,12 @@ impl Listener {
             let mut connections = JoinSet::new();
             while let Ok((connection, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
-                connections.spawn(admit(connection, token.clone(), controller.clone()));
+                let ((mut input, output), token, serve) = (connection.into_split(), token.clone(), serve.clone());
+                connections.spawn(async move {
+                    if gives(&mut input, &token).await {
+                        serve(input, output).await.ok();
+                    }
+                });
             }
         });
         Ok(Self { path, task })
@@ -69,12 +80,9 @@ impl Listener {
 }
 
 /// A sandboxed command can reach the socket, but cannot read the token beside it.
-async fn admit(mut connection: tokio::net::UnixStream, token: String, controller: Controller) {
+async fn gives(input: &mut OwnedReadHalf, token: &str) -> bool {
     let mut given = vec![0; token.len()];
-    if connection.read_exact(&mut given).await.is_ok() && blake3::hash(&given) == blake3::hash(token.as_bytes()) {
-        let (input, output) = connection.into_split();
-        controller::serve(controller, input, output, false).await.ok();
-    }
+    input.read_exact(&mut given).await.is_ok() && blake3::hash(&given) == blake3::hash(token.as_bytes())
 }
 
 impl Drop for Listener {

@@ -5,7 +5,9 @@ use std::collections::{HashMap, HashSet};
 use oncely_engine::store::Cursor;
 use oncely_engine::{Entry, Millis, Node, Record, Seq, label};
 use oncely_tools::Content;
+use serde_json::{Value, json};
 
+use crate::pi::messages::entry_id;
 use crate::reader::Reader;
 use crate::{Result, text};
 
@@ -60,8 +62,22 @@ pub(crate) fn current_path(reader: &Reader) -> Result<HashSet<Seq>> {
     Ok(std::iter::successors(leaf, |node| *parents.get(node)?).collect())
 }
 
+/// The tree as a list to choose from, and its leaf.
+pub(crate) fn outline(reader: &Reader) -> Result<Value> {
+    let branch =
+        |entry: Result<(Cursor, Entry)>| entry.map(|(cursor, entry)| Branch::of(cursor.seq, &entry)).transpose();
+    let (branches, current) =
+        (reader.entries()?.filter_map(branch).collect::<Result<Vec<_>>>()?, current_path(reader)?);
+    let node = |(indent, Branch { id, parent, kind, label, .. }): (String, &Branch)| {
+        json!({"id": entry_id(*id), "parentId": parent.map(entry_id), "kind": kind, "label": label, "indent": indent,
+            "current": current.contains(id)})
+    };
+    let nodes: Value = rows(&branches).into_iter().map(node).collect();
+    Ok(json!({"nodes": nodes, "leafId": current.into_iter().max().map(entry_id)}))
+}
+
 /// The nodes worth choosing, depth first, each with its indentation. Only a fork indents.
-pub(crate) fn outline(branches: &[Branch]) -> Vec<(String, &Branch)> {
+fn rows(branches: &[Branch]) -> Vec<(String, &Branch)> {
     let (mut nearest, mut children) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
     for branch in branches {
         let parent = branch.parent.and_then(|parent| *nearest.get(&parent)?);

@@ -186,8 +186,21 @@ pub struct Listing {
 impl Listing {
     /// Every session in `store`.
     pub fn all(store: &Store) -> Result<Vec<Self>, Error> {
-        let rebuild = |stream| State::load(store, Uuid::from_u128(stream)).map(|state| state.listing());
-        store.heads()?.iter().map(|head| decode_cache(&head.note).map_or_else(|| rebuild(head.stream), Ok)).collect()
+        store.heads()?.iter().map(|head| Self::at(store, head)).collect()
+    }
+
+    /// Session `id`, if `store` has it.
+    pub fn of(store: &Store, id: Uuid) -> Result<Option<Self>, Error> {
+        store.head(id.as_u128())?.map(|head| Self::at(store, &head)).transpose()
+    }
+
+    fn at(store: &Store, head: &oncely_store::Head) -> Result<Self, Error> {
+        decode_cache(&head.note).map_or_else(|| Ok(State::load(store, Uuid::from_u128(head.stream))?.listing()), Ok)
+    }
+
+    /// Whether it has a run that would go on without a person.
+    pub fn is_unfinished(&self) -> bool {
+        matches!(self.status, Status::Running | Status::Waiting(_))
     }
 
     /// The only session of a cleanly closed store, without opening it. On `None`, use [`all`](Self::all).

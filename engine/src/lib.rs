@@ -27,6 +27,7 @@ mod wording;
 
 pub use agent::{Agent, Host, System};
 pub use copy::{adopt_session, copy_session};
+pub use driver::Lull;
 pub use error::{Error, Refusal};
 pub use events::{Event, Events};
 pub use history::{Entries, Listing};

@@ -79,6 +79,8 @@ pub enum Delta {
     Usage(Usage),
     /// The provider's name for the reply.
     Id(String),
+    /// The request waits its turn in a queue of ours, so the silence is no stall.
+    Queued,
     /// The reply is whole.
     Stop(Stop),
 }
@@ -121,6 +123,7 @@ impl Draft {
             Delta::Usage(usage) => self.usage = Some(*usage),
             Delta::Id(id) => self.id = Some(id.clone()),
             Delta::Stop(stop) => self.stop = Some(stop.clone()),
+            Delta::Queued => {}
         }
         None
     }

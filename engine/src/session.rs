@@ -1,4 +1,3 @@
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -7,10 +6,10 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
 use uuid::Uuid;
 
-use crate::driver::{Callback, Driver};
+use crate::driver::{Callback, Condition, Driver};
 use crate::machine::{Input, Machine};
 use crate::{
-    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Listing, Node, Prompt, Record,
+    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Listing, Lull, Node, Prompt, Record,
     Refusal, Seq, State, Status, Submission, System, Usage,
 };
 
@@ -22,7 +21,12 @@ pub struct Session {
     id: Uuid,
     store: Store,
     commands: mpsc::UnboundedSender<Callback>,
+    /// See [`recording`](Self::recording).
+    rider: Option<Arc<Record>>,
 }
+
+const NOW: Option<Condition> = None;
+const WHEN_IDLE: Option<Condition> = Some(|driver| driver.machine.is_idle());
 
 /// Where a session has come to rest.
 #[derive(Debug, Clone, PartialEq)]
@@ -82,11 +86,7 @@ impl Session {
     /// Resumes every interrupted session in `store` with the agent that `agent_for` gives. Keep the handles.
     pub async fn resume_all(store: &Store, agent_for: impl Fn(&Listing) -> Agent) -> Result<Vec<Self>, Error> {
         let listings = Listing::all(store)?;
-        let ids: HashSet<_> = listings.iter().map(|listing| listing.header.id).collect();
-        let is_child = |listing: &Listing| listing.header.parent.is_some_and(|parent| ids.contains(&parent));
-        let due = listings
-            .iter()
-            .filter(|listing| matches!(listing.status, Status::Running | Status::Waiting(_)) && !is_child(listing));
+        let is_due = |listing: &&Listing| listing.is_unfinished() && !listing.header.is_sub_agent_in(store);
         let resume = |listing: &Listing| {
             let (session, agent) = (Self::open(store, listing.header.id), agent_for(listing));
             async move {
@@ -95,7 +95,7 @@ impl Session {
                 session.resume().await.map(|()| session)
             }
         };
-        futures_util::future::try_join_all(due.map(resume)).await
+        futures_util::future::try_join_all(listings.iter().filter(is_due).map(resume)).await
     }
 
     /// Opens the session with `header`'s id, or creates it, with `host`'s clock and randomness.
@@ -114,7 +114,7 @@ impl Session {
         let (id, (commands, inbox)) = (state.header.id, mpsc::unbounded_channel());
         let driver = Driver::new(Machine::new(state, host.random(), host.boot_id()), journal, host, store);
         tokio::spawn(driver.run(inbox).instrument(tracing::info_span!("session", %id)));
-        Self { id, store: store.clone(), commands }
+        Self { id, store: store.clone(), commands, rider: None }
     }
 
     /// The session's id.
@@ -127,10 +127,10 @@ impl Session {
         &self.store
     }
 
-    /// Runs `work` on the driver, now or once that is idle, and answers when the disk has caught up with it.
+    /// Runs `work` on the driver, now or once `condition` holds, and answers when the disk has caught up with it.
     async fn ask<T: Send + 'static>(
         &self,
-        when_idle: bool,
+        condition: Option<Condition>,
         work: impl FnOnce(&mut Driver) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, replied) = oneshot::channel();
@@ -141,9 +141,9 @@ impl Session {
             }
             Err(error) => drop(reply.send(Err(error))),
         });
-        let command: Callback = if when_idle {
-            Box::new(|driver| match driver {
-                Ok(driver) => driver.when_idle(command),
+        let command: Callback = if let Some(condition) = condition {
+            Box::new(move |driver| match driver {
+                Ok(driver) => driver.when(condition, command),
                 Err(error) => command(Err(error)),
             })
         } else {
@@ -153,23 +153,35 @@ impl Session {
         replied.await.map_err(|_| Error::Stopped)?
     }
 
+    async fn step(&self, input: Input) -> Result<Option<Admission>, Error> {
+        let input = Input::With(Box::new(input), Vec::from_iter(self.rider.as_deref().cloned()));
+        self.ask(NOW, |driver| driver.step(input).inspect(|_| driver.pass_signals_on())).await
+    }
+
     async fn input(&self, input: Input) -> Result<(), Error> {
-        self.ask(false, |driver| driver.step(input).map(drop)).await
+        self.step(input).await.map(drop)
+    }
+
+    /// A handle that commits a [`Record::Application`] in the same transaction as each prompt, answer, signal, resume or
+    /// cancel that it is given, unless that is refused or is a repeat.
+    pub fn recording(&self, kind: impl Into<String>, data: impl Into<String>) -> Self {
+        Self { rider: Some(Arc::new(Record::Application { kind: kind.into(), data: data.into() })), ..self.clone() }
     }
 
     /// Gives the session its model, tools and rules. A run under way takes them up at its next step.
     pub async fn configure(&self, agent: &Agent) -> Result<(), Error> {
         let agent = agent.clone();
-        self.ask(false, |driver| driver.configure(agent)).await
+        self.ask(NOW, |driver| driver.configure(agent)).await
     }
 
     /// Hands in a prompt. The model may already be answering when this returns.
     pub async fn submit(&self, submission: impl Into<Submission>) -> Result<Admission, Error> {
-        self.admit(Input::Submit(submission.into())).await
+        Ok(self.step(Input::Submit(submission.into())).await?.expect("a submission is admitted or refused"))
     }
 
-    async fn admit(&self, input: Input) -> Result<Admission, Error> {
-        self.ask(false, |driver| Ok(driver.step(input)?.expect("a submission is admitted or refused"))).await
+    /// Journals the agent's rules now, which otherwise waits for the next run.
+    pub async fn keep_rules(&self) -> Result<(), Error> {
+        self.input(Input::KeepRules).await
     }
 
     /// Stores a prompt without setting the session going. [`resume`](Self::resume) will, in this process or another.
@@ -195,31 +207,39 @@ impl Session {
 
     /// Waits until the session has finished, is held or is suspended.
     pub async fn rest(&self) -> Result<Rest, Error> {
-        self.ask(true, |driver| Ok(driver.rest())).await
+        self.ask(WHEN_IDLE, |driver| Ok(driver.rest())).await
+    }
+
+    /// Waits until the session is at rest, or only waits for a signal or for a time more than five seconds away.
+    /// It can then be closed, and resumed when that has come.
+    pub async fn lull(&self) -> Result<Lull, Error> {
+        self.ask(Some(|driver| driver.lull().is_some()), |driver| Ok(driver.lull().unwrap_or(Lull::Until(0)))).await
     }
 
     /// Like [`rest`](Self::rest), but reports on the run that had this request id, if that is over.
     pub async fn rest_of(&self, request_id: &str) -> Result<Rest, Error> {
-        let is_it = |origin: &crate::Origin, id: &str| origin.request_id.as_deref() == Some(id);
         let id = request_id.to_owned();
         let current = move |driver: &mut Driver| {
-            let state = &driver.machine.state;
-            let origins =
-                state.queue.iter().map(|(_, prompt)| &prompt.origin).chain(state.run.as_ref().map(|run| &run.origin));
-            Ok((origins.into_iter().any(|origin| is_it(origin, &id)), driver.rest()))
+            let run = driver.machine.state.run.as_ref();
+            Ok(run.filter(|run| run.origin.request_id == Some(id)).map(|_| driver.rest()))
         };
-        let (is_current, mut rest) = self.ask(true, current).await?;
-        if is_current {
-            return Ok(rest);
-        }
+        self.ask(WHEN_IDLE, current).await?.map_or_else(|| Self::rest_in(&self.store, self.id, request_id), Ok)
+    }
+
+    /// What the records of session `id` say about the run that had this request id. It need not be open.
+    pub fn rest_in(store: &Store, id: Uuid, request_id: &str) -> Result<Rest, Error> {
+        let is_it = |origin: &crate::Origin| origin.request_id.as_deref() == Some(request_id);
+        let (mut state, mut inside, mut steering, head) = (State::default(), false, None, Cursor::start(id.as_u128()));
         // A message that was queued and never started was cancelled.
-        (rest.status, rest.answer, rest.usage) = (Status::Ended(End::Cancelled), String::new(), Usage::default());
-        let (mut inside, mut steering) = (false, None);
-        for entry in Entries::all(&self.store, self.id)? {
+        let mut rest =
+            Rest { status: Status::Ended(End::Cancelled), answer: String::new(), usage: Usage::default(), head };
+        for entry in Entries::all(store, id)? {
             let (cursor, entry) = entry?;
+            state.apply(&entry);
+            rest.head = cursor;
             match entry.record {
-                Record::RunStarted(origin) => inside = is_it(&origin, request_id),
-                Record::Queued(prompt) if is_it(&prompt.origin, request_id) => steering = Some(cursor.seq),
+                Record::RunStarted(origin) => inside = is_it(&origin),
+                Record::Queued(prompt) if is_it(&prompt.origin) => steering = Some(cursor.seq),
                 Record::Node { node: Node::User { queued, .. }, .. } => {
                     inside |= queued.is_some() && queued == steering
                 }
@@ -230,6 +250,9 @@ impl Session {
                 Record::RunEnded(end) if inside => rest.status = Status::Ended(end),
                 _ => {}
             }
+        }
+        if (inside && state.active_run().is_some()) || state.queue.iter().any(|(_, prompt)| is_it(&prompt.origin)) {
+            rest.status = state.status();
         }
         Ok(rest)
     }
@@ -255,25 +278,12 @@ impl Session {
 
     /// Sends a signal to the call that waits for one of this name, now or later. At most 1,000 wait to be taken.
     pub async fn signal(&self, name: impl Into<String>, payload: impl Into<String>) -> Result<(), Error> {
-        let input = Input::Signal(name.into(), payload.into());
-        self.ask(false, |driver| driver.step(input).map(|_| driver.pass_signals_on())).await
+        self.input(Input::Signal(name.into(), payload.into())).await
     }
 
     /// Commits a [`Record::Application`].
     pub async fn record(&self, kind: impl Into<String>, data: impl Into<String>) -> Result<(), Error> {
         self.input(Input::Keep(vec![Record::Application { kind: kind.into(), data: data.into() }])).await
-    }
-
-    /// Like [`submit`](Self::submit), and commits a [`Record::Application`] in the same transaction, unless the
-    /// submission is refused or is a repeat.
-    pub async fn submit_with(
-        &self,
-        submission: impl Into<Submission>,
-        kind: &str,
-        data: &str,
-    ) -> Result<Admission, Error> {
-        let record = Record::Application { kind: kind.into(), data: data.into() };
-        self.admit(Input::With(Box::new(Input::Submit(submission.into())), vec![record])).await
     }
 
     /// Summarises the older part of the conversation now, with an optional `focus`.
@@ -284,7 +294,7 @@ impl Session {
     /// Waits for any summary that `input` asks for.
     async fn summarising(&self, input: Input) -> Result<(), Error> {
         self.input(input).await?;
-        let error = self.ask(true, |driver| Ok(driver.machine.compaction_error.take())).await?;
+        let error = self.ask(WHEN_IDLE, |driver| Ok(driver.machine.compaction_error.take())).await?;
         error.map_or(Ok(()), |why| Err(Refusal::NotCompacted(why).into()))
     }
 
@@ -292,7 +302,7 @@ impl Session {
     /// apply to them. With `told`, the model hears of them and their results. Wait for those with [`rest`](Self::rest).
     pub async fn act(&self, calls: Vec<(String, serde_json::Value)>, told: bool) -> Result<Seq, Error> {
         let input = Input::Act(calls.into_iter().map(|(tool, args)| (tool, args.to_string())).collect(), told);
-        self.ask(false, |driver| driver.step(input).map(|_| driver.machine.state.context.leaf.unwrap_or(0))).await
+        self.ask(NOW, |driver| driver.step(input).map(|_| driver.machine.state.context.leaf.unwrap_or(0))).await
     }
 
     /// Finishes calls of the user's own that a crash left open.
@@ -309,7 +319,7 @@ impl Session {
 
     /// Takes back the messages that are still queued.
     pub async fn dequeue(&self) -> Result<Vec<Prompt>, Error> {
-        self.ask(false, |driver| {
+        self.ask(NOW, |driver| {
             let queued = driver.machine.state.queue.iter().map(|(_, prompt)| prompt.clone()).collect();
             driver.step(Input::Dequeue).map(|_| queued)
         })
@@ -328,12 +338,12 @@ impl Session {
 
     /// Looks at the session's state.
     pub async fn read<T: Send + 'static>(&self, look: impl FnOnce(&State) -> T + Send + 'static) -> Result<T, Error> {
-        self.ask(false, |driver| Ok(look(&driver.machine.state))).await
+        self.ask(NOW, |driver| Ok(look(&driver.machine.state))).await
     }
 
     /// Whether the session is at work, and whether that work is a summary.
     pub async fn activity(&self) -> Result<(bool, bool), Error> {
-        self.ask(false, |driver| Ok((!driver.machine.is_idle(), driver.machine.is_compacting()))).await
+        self.ask(NOW, |driver| Ok((!driver.machine.is_idle(), driver.machine.is_compacting()))).await
     }
 
     /// Subscribes to what happens from now on.
@@ -347,7 +357,7 @@ impl Session {
         look: impl FnOnce(&State) -> T + Send + 'static,
     ) -> Result<(T, Events), Error> {
         let (seen, (cursor, live)) =
-            self.ask(false, |driver| Ok((look(&driver.machine.state), driver.subscribe()))).await?;
+            self.ask(NOW, |driver| Ok((look(&driver.machine.state), driver.subscribe()))).await?;
         Ok((seen, Events { store: self.store.clone(), id: self.id, live, cursor, missed: None, in_step: true }))
     }
 
@@ -360,7 +370,7 @@ impl Session {
     /// Suspends any run and lets go of the session, so that it can be opened again. Other handles stop working.
     pub async fn close(&self) -> Result<(), Error> {
         self.suspend().await?;
-        self.ask(true, |driver| {
+        self.ask(WHEN_IDLE, |driver| {
             driver.close();
             Ok(())
         })

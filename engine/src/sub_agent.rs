@@ -37,6 +37,13 @@ pub fn child_of(key: Key) -> Uuid {
     crate::id_from(key.0.as_bytes())
 }
 
+impl Header {
+    /// Whether the session works for another in `store`. A copy's parent is never in the same store.
+    pub fn is_sub_agent_in(&self, store: &Store) -> bool {
+        self.parent.is_some_and(|parent| matches!(store.head(parent.as_u128()), Ok(Some(_))))
+    }
+}
+
 async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError> {
     let line = (&*call.recorder as &dyn Any).downcast_ref::<Line>().ok_or("a sub-agent needs the engine")?;
     let (store, agent, parent, limits) = line.ask(|driver, _, reply| drop(reply.send(inheritance(driver)))).await;

@@ -106,3 +106,8 @@ pub(crate) fn summary_request(transcript: &str, focus: Option<&str>) -> String {
 pub(crate) fn left_branch(summary: &str) -> String {
     format!("The user tried another branch of this conversation and came back. Its effects may remain.\n\n{summary}")
 }
+
+pub(crate) fn stopped_between_steps<'a>(steps: impl Iterator<Item = &'a String>) -> String {
+    let steps: Vec<_> = steps.map(String::as_str).collect();
+    format!("Not run to its end. These steps were done before, and stay done: {}.", steps.join(", "))
+}

@@ -96,6 +96,11 @@ pub(crate) fn open(path: &Path, access: Access) -> Result<Disk, Error> {
     })
 }
 
+/// A disk that goes with its last handle.
+pub(crate) fn scratch() -> io::Result<Disk> {
+    Ok(Disk { data: Arc::new(FileBackend::new(tempfile::tempfile()?)), ..Disk::in_memory() })
+}
+
 pub(crate) fn writable_witness(path: &Path) -> io::Result<Arc<FileBackend>> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).create(true).mode(0o600);

@@ -8,13 +8,15 @@ use bytes::Bytes;
 use crate::disk::Overlay;
 use crate::error::{Fault, guarded};
 use crate::files::{self, Access};
+use crate::segment::{self, Mirror};
 use crate::tables::Tables;
 use crate::witness::Witness;
 use crate::writer::{Origin, Shared};
-use crate::{Cursor, Damage, Digest, Disk, Error, Head, Journal, Records, StreamId, Writer};
+use crate::{Cursor, Damage, Digest, Disk, Error, Head, Journal, Records, Ship, StreamId, Urgency, Writer};
 
 const MEMORY: &str = ":memory:";
 const CUSTOM: &str = ":disk:";
+const RESTORED_AT_ONCE: u64 = 256;
 
 /// A handle on one store. Clones share it; dropping the last one commits what is queued and closes the file.
 #[derive(Clone)]
@@ -64,6 +66,36 @@ impl Store {
         Self::threaded(Shared::new(MEMORY.into(), None), Origin::Custom(Disk::in_memory()))
     }
 
+    /// A store whose durable copy is elsewhere: the `segments` so far, numbered from 0, and one more for each commit,
+    /// which counts only once `ship` has taken it. Nothing is put at `path`, which gives its name and its folder.
+    pub fn mirrored(
+        path: impl Into<PathBuf>,
+        segments: impl IntoIterator<Item = std::io::Result<Bytes>>,
+        ship: Ship,
+    ) -> Result<Self, Error> {
+        let (shared, mut next) = (Shared::new(path.into(), None), 0);
+        let scratch = files::scratch().map_err(|error| Fault::Io(error).at(&shared.path))?;
+        let mut writer = Writer::new(shared.clone(), Origin::Scratch(scratch));
+        for bytes in segments {
+            let restore = |bytes: Bytes| {
+                Ok(segment::decode(next, &bytes)?.for_each(|queued| shared.enqueue(queued, Urgency::Soon)))
+            };
+            bytes.map_err(Fault::Io).and_then(restore).map_err(|fault| fault.at(&shared.path))?;
+            next += 1;
+            if next.is_multiple_of(RESTORED_AT_ONCE) {
+                writer.commit_queued();
+            }
+        }
+        writer.commit_queued();
+        writer.mirror = Some(Mirror { next, ship });
+        shared.refusal().map_or_else(|| Ok(Self::run_by(writer, shared.clone())), Err)
+    }
+
+    /// Why the store takes no more commits, if it does not.
+    pub fn refusal(&self) -> Option<Error> {
+        self.0.shared.refusal()
+    }
+
     /// A store on `disk`, new if that is empty, which commits only when the returned [`Writer`] is told to.
     pub fn on_disk(disk: Disk) -> Result<(Self, Writer), Error> {
         let path = PathBuf::from(CUSTOM);
@@ -83,7 +115,10 @@ impl Store {
     }
 
     fn threaded(shared: Arc<Shared>, origin: Origin) -> Self {
-        let writer = Writer::new(shared.clone(), origin);
+        Self::run_by(Writer::new(shared.clone(), origin), shared)
+    }
+
+    fn run_by(writer: Writer, shared: Arc<Shared>) -> Self {
         match std::thread::Builder::new().name("oncely-writer".into()).spawn(|| writer.run()) {
             Ok(thread) => Self::new(shared, Some(thread)),
             Err(error) => {
@@ -141,6 +176,10 @@ impl Store {
         if claims.get(&stream).is_some_and(|claim| claim.strong_count() > 0) {
             return Err(Fault::Busy.at(self.path()));
         }
+        // Only when the map is about to grow, so that the cost is constant.
+        if claims.len() == claims.capacity() {
+            claims.retain(|_, claim| claim.strong_count() > 0);
+        }
         let claim = Arc::new(());
         claims.insert(stream, Arc::downgrade(&claim));
         Ok(Journal::new(self.clone(), stream, self.end(stream)?, claim))
@@ -153,7 +192,7 @@ impl Store {
 
     /// Deletes the store's files. Only its owner may.
     pub fn delete(self) -> Result<(), Error> {
-        if self.0.shared.is_refusing() {
+        if self.0.shared.refusal().is_some() {
             return Err(Error::Closed { path: self.path().into() });
         }
         files::unlink(self.path())
@@ -171,7 +210,7 @@ impl Store {
     pub(crate) fn tables<T: Default>(&self, read: impl FnOnce(&Tables) -> Result<T, Fault>) -> Result<T, Error> {
         match &*self.0.shared.tables.read().unwrap() {
             Some(tables) => guarded(|| read(tables)).map_err(|fault| fault.at(self.path())),
-            None if self.0.shared.is_refusing() => Err(Error::Closed { path: self.path().to_owned() }),
+            None if self.0.shared.refusal().is_some() => Err(Error::Closed { path: self.path().to_owned() }),
             None => Ok(T::default()),
         }
     }

@@ -12,6 +12,7 @@ use crate::disk::Direct;
 use crate::error::{Fault, guarded};
 use crate::journal::Queued;
 use crate::points::Point;
+use crate::segment::Mirror;
 use crate::tables::{Meta, Tables};
 use crate::witness::Witness;
 use crate::{Disk, Error, StreamId, Urgency, files};
@@ -76,8 +77,8 @@ impl Shared {
         self.wake.notify_one();
     }
 
-    pub(crate) fn is_refusing(&self) -> bool {
-        self.queue.lock().unwrap().refusal.is_some()
+    pub(crate) fn refusal(&self) -> Option<Error> {
+        self.queue.lock().unwrap().refusal.clone()
     }
 
     /// Refuses further batches. The writer commits those that it has and stops.
@@ -93,6 +94,8 @@ pub(crate) enum Origin {
     NewFile,
     File(Disk),
     Custom(Disk),
+    /// A working copy, which is never synced.
+    Scratch(Disk),
 }
 
 struct Open {
@@ -107,11 +110,12 @@ pub struct Writer {
     origin: Origin,
     open: Option<Open>,
     failed: bool,
+    pub(crate) mirror: Option<Mirror>,
 }
 
 impl Writer {
     pub(crate) fn new(shared: Arc<Shared>, origin: Origin) -> Self {
-        Self { shared, origin, open: None, failed: false }
+        Self { shared, origin, open: None, failed: false, mirror: None }
     }
 
     pub(crate) fn run(mut self) {
@@ -166,6 +170,7 @@ impl Writer {
         let staged = if first { self.open_for_writing()? } else { None };
         *queued = self.take_queued();
         let _span = tracing::debug_span!("commit", streams = queued.len()).entered();
+        self.mirror.as_mut().map(|mirror| mirror.ship(queued)).transpose()?;
         let (path, open) = (&self.shared.path, self.open.as_mut().expect("just opened"));
         open.tables.commit(&mut open.meta, queued, open.disk.data.len()? > SMALL_FILE)?;
         if open.meta.commits == 1 {
@@ -176,7 +181,7 @@ impl Writer {
             open.disk.witness = files::writable_witness(path)?;
         }
         // An earlier owner may have died between publishing the name and syncing it.
-        if first && !matches!(self.origin, Origin::Custom(_)) {
+        if first && matches!(self.origin, Origin::NewFile | Origin::File(_)) {
             files::sync_name(path)?;
         }
         Point::StoreCommitted.reach();
@@ -193,16 +198,17 @@ impl Writer {
                 (Disk { data, ..Disk::in_memory() }, Some(staged))
             }
             Origin::File(disk) => (Disk { witness: files::writable_witness(path)?, ..disk.clone() }, None),
-            Origin::Custom(disk) => (disk.clone(), None),
+            Origin::Custom(disk) | Origin::Scratch(disk) => (disk.clone(), None),
         };
         let len = disk.data.len()?;
-        let syncing = Arc::new(AtomicBool::new(staged.is_none()));
+        let is_durable = !matches!(self.origin, Origin::Scratch(_));
+        let syncing = Arc::new(AtomicBool::new(is_durable && staged.is_none()));
         // Readers wait, since their view is of pages that are about to change.
         let mut slot = self.shared.tables.write().unwrap();
         // Checked, because a damaged allocator state would hand out pages that hold records.
         let backend = Direct { data: disk.data.clone(), syncing: syncing.clone() };
         let tables = Arc::new(guarded(|| Tables::open(backend, len > 0 && len <= SMALL_FILE))?);
-        syncing.store(true, Relaxed);
+        syncing.store(is_durable, Relaxed);
         let meta = if len == 0 { Meta::default() } else { guarded(|| tables.meta())? };
         let view = if len == 0 { None } else { slot.replace(tables.clone()) };
         drop((slot, view));

@@ -167,6 +167,8 @@ pub struct Environment {
     /// A command that the shell is started under, such as `bwrap …` or `docker run --rm -i …`. It must pass stdin on,
     /// see the workspace at the same path, and take its command with it when it is killed.
     pub launcher: Vec<String>,
+    /// Whether a session's last owner may be frozen rather than dead, and so may yet finish a write.
+    pub has_rivals: bool,
 }
 
 impl Environment {
@@ -195,6 +197,11 @@ pub trait Recorder: std::any::Any + Send + Sync {
 
     /// See [`Call::signal`].
     fn signal(&self, name: &str) -> BoxFuture<'static, String>;
+
+    /// Says that the call sleeps until `time`, for as long as the result is kept.
+    fn asleep(&self, _time: std::time::SystemTime) -> Box<dyn Send> {
+        Box::new(())
+    }
 
     /// Adds a record of the application's own to the transaction that commits this call's result.
     fn attach(&self, kind: String, data: String);

@@ -8,13 +8,18 @@ use crate::ToolError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// A client for `addresses` that never retries or follows a redirect, either of which could repeat an effect or take a
-/// key to another host. It finds proxies and certificates as curl does.
-pub fn client<'a>(addresses: impl IntoIterator<Item = &'a str>) -> Result<ClientBuilder, ToolError> {
+/// Makes rustls use ring.
+pub fn choose_cryptography() {
     // An error means that the host program has chosen a provider already, which is how to get post-quantum key
     // exchange. ring lacks that, but builds without cmake and adds far less to the binary.
     #[allow(deprecated)]
     rustls::crypto::ring::default_provider().install_default().ok();
+}
+
+/// A client for `addresses` that never retries or follows a redirect, either of which could repeat an effect or take a
+/// key to another host. It finds proxies and certificates as curl does.
+pub fn client<'a>(addresses: impl IntoIterator<Item = &'a str>) -> Result<ClientBuilder, ToolError> {
+    choose_cryptography();
     let mut builder = Client::builder()
         .user_agent(concat!("oncely/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(CONNECT_TIMEOUT)

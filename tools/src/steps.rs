@@ -61,6 +61,7 @@ impl Call {
     /// Waits until the time that was first given under this `name`.
     pub async fn sleep_until(&self, name: &str, time: SystemTime) -> Result<(), ToolError> {
         let time = self.repeatable_step(name, |_| async move { Ok(time) }).await?;
+        let _asleep = self.recorder.asleep(time);
         while let Ok(left) = time.duration_since(SystemTime::now()) {
             self.stopping.run_until_cancelled(tokio::time::sleep(left.min(CLOCK_CHECK))).await.ok_or(Stopped)?;
         }

@@ -14,17 +14,38 @@ use crate::{Error, Result, headless, places, text};
 
 pub(crate) enum Access {
     Owned(Controller),
-    Remote(Client, Uuid),
+    Remote(Owner),
+}
+
+/// Whoever else runs a session.
+pub(crate) enum Owner {
+    Process(Client, Uuid),
+    Cluster(String),
+}
+
+impl Owner {
+    async fn ask(&mut self, mut command: Value) -> Result<()> {
+        match self {
+            Self::Process(client, id) => {
+                command["sessionId"] = json!(id);
+                client.ask(command).map(drop)
+            }
+            Self::Cluster(name) => crate::cluster::order(name, command).await,
+        }
+    }
 }
 
 impl Access {
     pub(crate) async fn to(home: Home, session: Option<&str>, api_key: Option<String>) -> Result<Self> {
+        if let Some(name) = places::in_cluster(session) {
+            return Ok(Self::Remote(Owner::Cluster(name.into())));
+        }
         let place = places::find(&home, session)?;
         let source = Source::open_with(&place.path, |path| Store::open(path))?;
         let id = source.session_in(&place)?;
         Ok(match source {
             Source::File(store) => Self::Owned(Controller::open(home, Target::Opened(store, id), api_key).await?),
-            Source::Owner(client) => Self::Remote(client, id),
+            Source::Owner(client) => Self::Remote(Owner::Process(client, id)),
         })
     }
 }
@@ -58,9 +79,8 @@ impl Steer {
         let (command, delivery) =
             if self.follow_up { ("follow_up", Delivery::FollowUp) } else { ("steer", Delivery::Steer) };
         match Access::to(home, Some(&self.session), None).await? {
-            Access::Remote(owner, id) => {
-                owner
-                    .ask(json!({"type": command, "sessionId": id, "message": message, "requestId": self.request_id}))?;
+            Access::Remote(mut owner) => {
+                owner.ask(json!({"type": command, "message": message, "requestId": self.request_id})).await?;
                 text::print("queued\n")
             }
             Access::Owned(controller) => {
@@ -89,8 +109,8 @@ impl Abort {
     pub(super) async fn run(self, home: Home) -> Result<()> {
         let controller = match Access::to(home.clone(), self.session.as_deref(), None).await? {
             Access::Owned(controller) => controller,
-            Access::Remote(owner, id) => match owner.ask(json!({"type": "abort", "sessionId": id})) {
-                Ok(_) => return text::print("cancelled\n"),
+            Access::Remote(mut owner) => match owner.ask(json!({"type": "abort"})).await {
+                Ok(()) => return text::print("cancelled\n"),
                 // It left before it answered, so the session's own records have the last word.
                 Err(Error::Busy(_)) => return Box::pin(self.run(home)).await,
                 Err(error) => return Err(error),
@@ -134,13 +154,13 @@ impl Reply {
         let Self { session, key, note, no_resume, run } = self;
         let controller = match Access::to(home, session.as_deref(), run.api_key.clone()).await? {
             Access::Owned(controller) => controller,
-            Access::Remote(owner, id) => {
+            Access::Remote(mut owner) => {
                 let (kind, verdict) = match decision {
                     Decision::Resolve(verdict) => ("resolve", json!(verdict)),
                     Decision::Approve => ("approve", Value::Null),
                     Decision::Deny => ("deny", Value::Null),
                 };
-                owner.ask(json!({"type": kind, "sessionId": id, "verdict": verdict, "key": key, "note": note, "by": whoami()}))?;
+                owner.ask(json!({"type": kind, "verdict": verdict, "key": key, "note": note, "by": whoami()})).await?;
                 return text::print("recorded\n");
             }
         };

@@ -31,6 +31,12 @@ pub(crate) fn replay(reader: &Reader, mut each: impl FnMut(Option<Seq>, Value) -
     Ok(state)
 }
 
+/// [`replay`] of the current branch alone.
+pub(crate) fn replay_branch(reader: &Reader, mut each: impl FnMut(Value) -> Result<()>) -> Result<State> {
+    let path = tree::current_path(reader)?;
+    replay(reader, |node, event| if node.is_none_or(|node| path.contains(&node)) { each(event) } else { Ok(()) })
+}
+
 #[derive(Args)]
 pub(crate) struct Show {
     /// A name, the start of an id, or a path [default: this folder's newest]
@@ -46,11 +52,7 @@ pub(crate) struct Show {
 impl Show {
     pub(super) fn run(self, home: &Home) -> Result<()> {
         let (reader, mut out) = (Reader::open(&places::find(home, self.session.as_deref())?)?, text::buffered_stdout());
-        let path = tree::current_path(&reader)?;
-        let state = replay(&reader, |node, event| {
-            if node.is_some_and(|node| !path.contains(&node)) {
-                return Ok(());
-            }
+        let state = replay_branch(&reader, |event| {
             let shown = if self.json {
                 (event["type"] == "message_end").then(|| event["message"].to_string())
             } else {

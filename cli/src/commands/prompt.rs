@@ -27,6 +27,13 @@ pub(super) async fn run(args: Prompting, home: Home) -> Result<()> {
         () => None,
     };
     misuse.map_or(Ok(()), |why| Err(Error::Usage(why.into())))?;
+    if let Some(name) = places::in_cluster(args.session_id.as_deref().or(args.session.as_deref())) {
+        if interactive || rpc || args.fork.is_some() {
+            return Err(Error::Usage("a cluster's session takes its prompts with -p".into()));
+        }
+        let submission = Submission { messages, delivery: Delivery::FollowUp, request_id: args.request_id };
+        return crate::cluster::run(home, name, Some(submission), &args.run).await;
+    }
     let target = match &args.fork {
         Some(session) => controller::fork(&home, session, args.session_id.clone()).await?,
         None => target(&args, &home)?,

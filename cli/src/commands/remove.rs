@@ -36,7 +36,8 @@ impl Remove {
         let mut problems = Vec::new();
         if let Some(age) = self.older_than {
             let (listed, unread) = places::list(&places::stores(home, self.all)?);
-            let is_old = |session: &&places::Listed| session.listing.updated < text::now().saturating_sub(age);
+            let (server, limit) = (places::server_store(home)?, text::now().saturating_sub(age));
+            let is_old = |session: &&places::Listed| session.listing.updated < limit && session.path != server;
             doomed.extend(listed.iter().filter(is_old).map(places::Listed::place));
             problems.extend(unread);
         }
@@ -63,8 +64,7 @@ impl Remove {
             }
             Err(error) => return Err(error),
         };
-        let is_child = |listing: &Listing| listings.iter().any(|other| Some(other.header.id) == listing.header.parent);
-        let roots: Vec<_> = listings.iter().filter(|listing| !is_child(listing)).collect();
+        let roots: Vec<_> = listings.iter().filter(|listing| !listing.header.is_sub_agent_in(&store)).collect();
         let [root] = roots[..] else {
             return Err(Error::Usage(format!(
                 "{} holds {} sessions, and only a store of one can be removed",

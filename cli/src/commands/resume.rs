@@ -1,12 +1,12 @@
 //! `oncely resume`, and handing a session to a background process.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Stdio;
 use std::time::Duration;
 
 use clap::Args;
-use oncely_engine::{End, Status, store};
+use oncely_engine::{End, Status, Store, store};
 use tokio::task::JoinSet;
 
 use crate::args::{Mode, RunFlags};
@@ -42,6 +42,9 @@ impl Resume {
         if self.all {
             return all(home, self.run).await;
         }
+        if let Some(name) = places::in_cluster(self.session.as_deref()) {
+            return crate::cluster::run(home, name, None, &self.run).await;
+        }
         let target = Target::Existing(places::find(&home, self.session.as_deref())?);
         go_on(&Controller::open(home, target, self.run.api_key.clone()).await?, &self.run, false).await
     }
@@ -64,22 +67,22 @@ pub(super) async fn go_on(controller: &Controller, flags: &RunFlags, labelled: b
 async fn all(home: Home, flags: RunFlags) -> Result<()> {
     let (listed, mut problems) = places::list(&places::stores(&home, true)?);
     let mut runs = JoinSet::new();
-    let stored: HashSet<_> =
-        listed.iter().map(|session| (session.path.clone(), Some(session.listing.header.id))).collect();
-    let is_sub_agent =
-        |session: &places::Listed| stored.contains(&(session.path.clone(), session.listing.header.parent));
-    for session in listed.into_iter().filter(|session| !session.driven && !is_sub_agent(session)) {
+    let mut shared = HashMap::new();
+    for session in listed.into_iter().filter(|session| !session.driven && !session.is_sub_agent) {
         let (home, flags, name) = (home.clone(), flags.clone(), places::handle(&home, &session.listing.header));
+        // A store has one owner, so a server's sessions are resumed through one handle on it.
+        let target = match session.listing.is_unfinished() && session.path == places::server_store(&home)? {
+            true => shared
+                .entry(session.path.clone())
+                .or_insert_with(|| Store::open(&session.path))
+                .clone()
+                .map(|store| Target::Guest(store, session.listing.header.clone())),
+            false => Ok(Target::Existing(session.place())),
+        };
         match &session.listing.status {
             Status::Running | Status::Waiting(_) => drop(runs.spawn(async move {
-                let resumed = async {
-                    go_on(
-                        &Controller::open(home, Target::Existing(session.place()), flags.api_key.clone()).await?,
-                        &flags,
-                        true,
-                    )
-                    .await
-                };
+                let resumed =
+                    async { go_on(&Controller::open(home, target?, flags.api_key.clone()).await?, &flags, true).await };
                 resumed.await.map_err(|error| Error::with_code(error.code().into(), format!("{name}: {error}")))
             })),
             Status::Held(_) => problems.push(Error::Held(format!("{name} is held; `oncely audit {name}` says why"))),

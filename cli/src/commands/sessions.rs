@@ -14,6 +14,9 @@ pub(crate) struct Sessions {
     /// Those of every folder
     #[arg(long)]
     all: bool,
+    /// Those that workers run
+    #[arg(long, conflicts_with = "all")]
+    cluster: bool,
     /// One JSON object per line
     #[arg(long)]
     json: bool,
@@ -21,7 +24,10 @@ pub(crate) struct Sessions {
 
 impl Sessions {
     pub(super) fn run(self, home: &Home) -> Result<()> {
-        let (listed, problems) = places::list(&places::stores(home, self.all)?);
+        let (mut stores, server) = (places::stores(home, self.all)?, places::server_store(home)?);
+        stores.extend((!self.all && server.exists()).then(|| server.clone()));
+        let (mut listed, problems) = places::list(&if self.cluster { crate::cluster::stores()? } else { stores });
+        listed.retain(|session| self.all || session.path != server || session.listing.header.cwd == home.cwd);
         let mut out = text::buffered_stdout();
         let width = listed
             .iter()
@@ -30,7 +36,7 @@ impl Sessions {
             .unwrap_or(0)
             .clamp(4, 30);
         if listed.is_empty() {
-            text::say(if self.all {
+            text::say(if self.all || self.cluster {
                 "there are no sessions"
             } else {
                 "this folder has no sessions; --all lists those of every folder"
@@ -79,7 +85,7 @@ pub(super) fn all_read(mut problems: Vec<Error>) -> Result<()> {
     last.map_or(Ok(()), Err)
 }
 
-pub(crate) fn to_json(Listed { path, listing, driven }: &Listed) -> Value {
+pub(crate) fn to_json(Listed { path, listing, driven, .. }: &Listed) -> Value {
     let header = &listing.header;
     json!({"id": header.id, "name": name_of(listing), "cwd": header.cwd.to_string_lossy(), "status": text::status_word(&listing.status, *driven),
         "created": text::iso(listing.created), "updated": text::iso(listing.updated), "cost": listing.cost, "inDoubt": listing.doubts,

@@ -46,7 +46,7 @@ impl Undo {
         }
         .await;
         controller.close().await;
-        let (report, failures) = undone?;
+        let (report, _, failures) = undone?;
         text::print(text::safe(&report))?;
         if failures == 0 {
             Ok(())

@@ -4,6 +4,7 @@ pub(crate) mod catalogue;
 pub(crate) mod models;
 pub(crate) mod project;
 pub(crate) mod settings;
+pub(crate) mod shared;
 pub(crate) mod values;
 
 use std::io::ErrorKind;
@@ -24,8 +25,11 @@ pub(crate) struct Home {
     pub cwd: PathBuf,
     pub session_dir: Option<PathBuf>,
     pub loads_plugins: bool,
+    pub shared: Arc<shared::Shared>,
     /// Tools on top of the built-in ones.
     pub tools: Vec<Arc<dyn Tool>>,
+    /// Entries on top of those in `mcp.json`.
+    pub mcp_servers: serde_json::Map<String, Value>,
 }
 
 impl Home {
@@ -44,7 +48,9 @@ impl Home {
             session_dir: session_dir.map(|dir| locate(&cwd, &dir)),
             cwd,
             loads_plugins: true,
+            shared: Arc::default(),
             tools,
+            mcp_servers: Default::default(),
         })
     }
 

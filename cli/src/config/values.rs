@@ -47,3 +47,8 @@ fn run(command: &str) -> Result<String, String> {
         output => Ok(outputs.entry(command.into()).or_insert(output.into()).clone()),
     }
 }
+
+/// `text` written so that [`resolve`] takes it neither as a command nor for its variables.
+pub(crate) fn literal(text: &str) -> String {
+    format!("{}{}", if text.starts_with('!') { "$" } else { "" }, text.replace('$', "$$"))
+}

@@ -27,8 +27,16 @@ impl Controller {
         Ok(outcomes)
     }
 
-    /// Gives a report, and the number of files that should have been put back and were not.
-    pub(crate) async fn undo(&self, scope: &Scope, force: bool) -> Result<(String, usize)> {
+    /// What [`undo`](Self::undo) would do, and to how many files.
+    pub(super) async fn preview_undo(&self, scope: &Scope) -> Result<Value> {
+        let plan =
+            self.reader().await?.map(|reader| undo::plan(&reader, scope, false)).transpose()?.unwrap_or_default();
+        let report = if plan.restores.is_empty() { plan.remainder() } else { plan.preview(&self.header().cwd) };
+        Ok(json!({"report": report, "files": plan.restores.len()}))
+    }
+
+    /// Gives a report, the number of files that were put back, and of those that should have been and were not.
+    pub(crate) async fn undo(&self, scope: &Scope, force: bool) -> Result<(String, usize, usize)> {
         let (session, name) = (self.session(), self.handle());
         match self.read(|state: &State| state.batch.as_ref().map(|batch| batch.by_user)).await? {
             None => {}
@@ -51,6 +59,6 @@ impl Controller {
             }
             _ => "No file was put back.\n".into(),
         };
-        Ok((results + &plan.remainder() + &last_word, plan.refused.len() + plan.restores.len() - done))
+        Ok((results + &plan.remainder() + &last_word, done, plan.refused.len() + plan.restores.len() - done))
     }
 }

@@ -3,14 +3,15 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oncely_engine::store::{Cursor, Digest};
 use oncely_engine::{
-    Admission, Answer, CallState, Decision, Delivery, Listing, Said, Seq, State, Status, Submission, Thinking, Uuid,
-    Verdict,
+    Admission, Answer, CallState, Decision, Delivery, Listing, Said, Seq, State, Status, Store, Submission, Thinking,
+    Uuid, Verdict,
 };
 use oncely_tools::{Content, images};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Controller, Target};
+use crate::assemble::Assembly;
 use crate::commands::export::{self, Format};
 use crate::config::settings::QueueMode;
 use crate::pi::messages;
@@ -71,9 +72,14 @@ enum Command {
     SetAutoRetry {
         enabled: bool,
     },
-    GetState,
+    GetState {
+        #[serde(default)]
+        commands: bool,
+    },
     GetSessionStats,
-    GetMessages,
+    GetMessages {
+        turns: Option<usize>,
+    },
     GetEntries {
         since: Option<String>,
     },
@@ -86,10 +92,30 @@ enum Command {
         output_path: Option<String>,
     },
 
-    Ping,
+    Interrupt,
+    Delivered,
+    Signal {
+        name: String,
+        #[serde(default)]
+        payload: String,
+    },
+    GetOutline,
+    ListSessions,
+    PluginCommand {
+        name: String,
+        args: String,
+        answers: Vec<String>,
+    },
+    Export {
+        output_path: Option<String>,
+    },
     Resume,
     Reload,
-    Audit,
+    Audit {
+        #[serde(default)]
+        text: bool,
+        key: Option<String>,
+    },
     Resolve {
         verdict: Verdict,
         #[serde(flatten)]
@@ -104,18 +130,39 @@ enum Command {
     Undo {
         call: Option<String>,
         since: Option<String>,
-    },
-    GetListings,
-    GetRecords {
-        session_id: Uuid,
-        after: Cursor,
-    },
-    GetBlob {
-        session_id: Uuid,
-        digest: Digest,
+        after: Option<String>,
+        #[serde(default)]
+        last_run: bool,
+        #[serde(default)]
+        dry_run: bool,
     },
     #[serde(other)]
     Unknown,
+}
+
+/// The commands with which other processes read a store that has an owner.
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
+enum AboutStore {
+    Ping,
+    GetListings,
+    GetRecords { session_id: Uuid, after: Cursor },
+    GetBlob { session_id: Uuid, digest: Digest },
+}
+
+/// The answer to `command`, if it needs no session.
+pub(crate) fn about_store(store: &Store, command: &Value) -> Option<Result<Value>> {
+    let answer = |command| {
+        Ok(match command {
+            AboutStore::Ping => Value::Null,
+            AboutStore::GetListings => json!(Listing::all(store)?),
+            AboutStore::GetRecords { session_id, after } => json!(Page::read(store, session_id, after)?),
+            AboutStore::GetBlob { session_id, digest } => {
+                BASE64_STANDARD.encode(store.blob(session_id.as_u128(), digest)?).into()
+            }
+        })
+    };
+    AboutStore::deserialize(command).ok().map(answer)
 }
 
 #[derive(Deserialize)]
@@ -127,15 +174,23 @@ enum WhileBusy {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Message {
-    message: String,
-    images: Option<Vec<Image>>,
-    request_id: Option<String>,
+pub(crate) struct Message {
+    pub message: String,
+    pub images: Option<Vec<Image>>,
+    pub request_id: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Image {
+pub(crate) struct Image {
     data: String,
+}
+
+pub(crate) fn disposition(admission: Admission) -> &'static str {
+    match admission {
+        Admission::Started => "started",
+        Admission::Queued => "queued",
+        Admission::Repeated => "handled",
+    }
 }
 
 #[derive(Deserialize)]
@@ -145,16 +200,31 @@ struct Reply {
     note: Option<String>,
 }
 
-fn node(entry_id: &str) -> Result<Seq> {
+pub(crate) fn node(entry_id: &str) -> Result<Seq> {
     Seq::from_str_radix(entry_id, 16).map_err(|_| Error::Usage(format!("Entry not found: {entry_id}")))
 }
 
 impl Controller {
+    /// A store may hold other sessions than the one that this process runs.
+    pub(super) fn is_meant(&self, command: &Value) -> Result<()> {
+        match command["sessionId"].as_str() {
+            Some(id) if id != self.header().id.to_string() => Err(Error::Busy(format!(
+                "its store's owner is running session {}; try again when that has finished",
+                self.handle()
+            ))),
+            Some(_) | None => Ok(()),
+        }
+    }
+
     /// Carries out one command and gives its response's data.
     pub(crate) async fn command(&self, json: &Value) -> Result<Value> {
         use Command::*;
+        let session = self.session();
+        if let Some(answer) = about_store(session.store(), json) {
+            return answer;
+        }
+        self.is_meant(json)?;
         let command = Command::deserialize(json).map_err(|error| Error::Usage(format!("invalid command: {error}")))?;
-        let (session, store) = (self.session(), self.session().store().clone());
         let (nothing, switched) = (|()| Value::Null, |()| json!({"cancelled": false}));
         match command {
             Prompt { streaming_behavior, message } => self.prompt(message, streaming_behavior).await,
@@ -173,10 +243,14 @@ impl Controller {
             }
             Compact { custom_instructions } => self.compact(custom_instructions).await,
             Bash { command, exclude_from_context } => self.bash(command, exclude_from_context != Some(true)).await,
-            NewSession => self.switch_to_new().await.map(switched),
-            SwitchSession { session_path } => {
-                self.switch(Target::Existing(self.find(&session_path).await?)).await.map(switched)
+            NewSession | SwitchSession { .. } | Fork { .. } | Clone | ListSessions if self.current().is_guest => {
+                Err(Error::Usage("a server's sessions are listed, made and forked through their own routes".into()))
             }
+            NewSession => self.switch_to_new().await.map(switched),
+            SwitchSession { session_path } => self
+                .switch(Target::Existing(crate::places::find_aside(self.home(), &session_path).await?))
+                .await
+                .map(switched),
             Fork { entry_id } => {
                 let message = self.fork_messages().await?.into_iter().find(|message| message["entryId"] == *entry_id);
                 self.switch_to_fork(Some(node(&entry_id)?)).await?;
@@ -192,9 +266,9 @@ impl Controller {
             SetFollowUpMode { mode } => self.set(json!({"followUpMode": mode})).await,
             SetAutoCompaction { enabled } => self.set(json!({"compaction": {"enabled": enabled}})).await,
             SetAutoRetry { enabled } => self.set(json!({"retry": {"enabled": enabled}})).await,
-            GetState => self.state().await,
+            GetState { commands } => self.state(commands).await,
             GetSessionStats => self.stats().await,
-            GetMessages => Ok(json!({"messages": self.messages(usize::MAX).await?})),
+            GetMessages { turns } => Ok(json!({"messages": self.messages(turns.unwrap_or(usize::MAX)).await?})),
             GetEntries { since } => {
                 self.entries(since).await.map(|(entries, leaf)| json!({"entries": entries, "leafId": leaf}))
             }
@@ -205,16 +279,39 @@ impl Controller {
             GetAvailableThinkingLevels => Ok(json!({"levels": self.reload().await?.endpoint.levels()})),
             ExportHtml { output_path } => Ok(json!({"path": self.export(output_path, Format::Html).await?})),
 
-            Ping => Ok(Value::Null),
+            Interrupt => self.stop().await.map(nothing),
+            Delivered => Ok(session.mark_delivered().await.map(nothing)?),
+            Signal { name, payload } => Ok(session.signal(name, payload).await.map(nothing)?),
+            GetOutline => self.reader().await?.as_ref().map_or(Ok(json!({"nodes": []})), crate::tree::outline),
+            ListSessions => self.others(),
+            PluginCommand { name, args, answers } => {
+                match self.assembly().as_ref().and_then(|known| known.plugin_with(&name)) {
+                    Some(plugin) => plugin.command(&name, &args, &answers).await,
+                    None => Err(Error::Usage(format!("no plugin has the command /{name}"))),
+                }
+            }
+            Export { output_path } => {
+                let is_report = output_path.as_ref().is_none_or(|path| path.ends_with(".html"));
+                Ok(
+                    json!({"path": self.export(output_path, if is_report { Format::Html } else { Format::Bundle }).await?}),
+                )
+            }
             Resume => {
                 self.reload().await?;
                 Ok(session.resume().await.map(nothing)?)
             }
             Reload => {
                 crate::extensions::mcp::disconnect();
-                self.reload().await.map(|_| Value::Null)
+                let Assembly { resources, plugins, .. } = &*self.reload().await?;
+                let counts = [
+                    (resources.context_files.len(), "context file"),
+                    (resources.skills.len(), "skill"),
+                    (plugins.len(), "plugin"),
+                ];
+                Ok(json!({"loaded": counts.map(|(count, noun)| crate::text::count(count, noun)).join(", ")}))
             }
-            Audit => self.audit().await,
+            Audit { text: true, key } => self.audit_text(key.as_deref()).await,
+            Audit { .. } => self.audit().await,
             Resolve { verdict, reply } => self.answer(Decision::Resolve(verdict), reply).await,
             Approve(reply) => self.answer(Decision::Approve, reply).await,
             Deny(reply) => self.answer(Decision::Deny, reply).await,
@@ -222,16 +319,17 @@ impl Controller {
                 .jump(target_id.as_deref().map(node).transpose()?, summarize == Some(true))
                 .await
                 .map(nothing)?),
-            Undo { call, since } => {
-                let scope = call.map(Scope::Call).or(since.map(Scope::Since));
+            Undo { call, since, after, last_run, dry_run } => {
+                let run = self.read(|state| state.run.as_ref().map_or(0, |run| run.seq)).await?;
+                let after = after.as_deref().map(node).transpose()?.or(last_run.then_some(run));
+                let scope = call.map(Scope::Call).or(since.map(Scope::Since)).or(after.map(Scope::After));
                 let scope = scope
-                    .ok_or_else(|| Error::Usage("undo needs the key of a `call`, or of one to undo `since`".into()))?;
-                self.undo(&scope, false).await.map(|(report, failures)| json!({"report": report, "failures": failures}))
-            }
-            GetListings => Ok(json!(Listing::all(&store)?)),
-            GetRecords { session_id, after } => Ok(json!(Page::read(&store, session_id, after)?)),
-            GetBlob { session_id, digest } => {
-                Ok(BASE64_STANDARD.encode(store.blob(session_id.as_u128(), digest)?).into())
+                    .ok_or_else(|| Error::Usage("undo needs one of `call`, `since`, `after` and `lastRun`".into()))?;
+                if dry_run {
+                    return self.preview_undo(&scope).await;
+                }
+                let (report, files, failures) = self.undo(&scope, false).await?;
+                Ok(json!({"report": report, "files": files, "failures": failures}))
             }
             Unknown => Err(Error::Usage(format!("Unknown command: {}", json["type"].as_str().unwrap_or_default()))),
         }
@@ -266,21 +364,28 @@ impl Controller {
         self.send(message, delivery).await
     }
 
-    async fn send(&self, Message { message, images, request_id }: Message, delivery: Delivery) -> Result<Value> {
-        let expanded = self.assembly().map(|assembly| assembly.resources.expand(&message)).transpose()?.flatten();
+    pub(crate) async fn submission(
+        &self,
+        Message { message, images, request_id }: Message,
+        delivery: Delivery,
+    ) -> Result<Submission> {
+        let assembly = match self.assembly() {
+            Some(assembly) => assembly,
+            None => self.reload().await?,
+        };
+        let expanded = assembly.resources.expand(&message)?;
         let mut content = vec![Content::Text(expanded.unwrap_or(message))];
         for image in images.unwrap_or_default() {
             let image = images::fit(&unbase64(&image.data)?[..]);
             content.push(image.map_err(|error| Error::Usage(format!("cannot use an image: {error}")))?);
         }
-        let admission = self.session().submit(Submission { messages: vec![content], delivery, request_id }).await?;
+        Ok(Submission { messages: vec![content], delivery, request_id })
+    }
+
+    async fn send(&self, message: Message, delivery: Delivery) -> Result<Value> {
+        let admission = self.session().submit(self.submission(message, delivery).await?).await?;
         self.listen();
-        let disposition = match admission {
-            Admission::Started => "started",
-            Admission::Queued => "queued",
-            Admission::Repeated => "handled",
-        };
-        Ok(json!({"disposition": disposition}))
+        Ok(json!({"disposition": disposition(admission)}))
     }
 
     async fn abort_if(&self, applies: fn(&State) -> bool) -> Result<Value> {
@@ -319,7 +424,7 @@ impl Controller {
     }
 
     /// Gives the path that was written.
-    pub(crate) async fn export(&self, path: Option<String>, format: Format) -> Result<String> {
+    async fn export(&self, path: Option<String>, format: Format) -> Result<String> {
         let path = path.unwrap_or_else(|| format!("oncely-{}.html", crate::text::short(self.header().id)));
         let reader = self.reader().await?.ok_or_else(|| Error::Usage("the session is still empty".into()))?;
         let target = crate::config::locate(&self.home().cwd, path.as_ref());

@@ -22,13 +22,7 @@ pub(crate) async fn serve(
     output: impl AsyncWrite + Unpin + Send,
     owns: bool,
 ) -> Result<()> {
-    let ((sender, mut commands), mut reading, mut slow) = (mpsc::channel(1), JoinSet::new(), JoinSet::new());
-    reading.spawn(async move {
-        let mut input = BufReader::new(input);
-        while let Some(command) = next_command(&mut input).await
-            && sender.send(command).await.is_ok()
-        {}
-    });
+    let ((mut commands, _reading), mut slow) = (commands_from(input), JoinSet::new());
     let follower = if owns { Some(controller.follow().await?) } else { None };
     let (mut client, mut open) = (Client { controller: controller.clone(), output, follower, owns, bash: None }, true);
     while open || !slow.is_empty() {
@@ -63,6 +57,20 @@ pub(crate) async fn serve(
     client.send_after_events(Vec::new()).await
 }
 
+/// The JSON lines of `input`, which is read until the second value is dropped.
+pub(crate) fn commands_from(
+    input: impl AsyncRead + Unpin + Send + 'static,
+) -> (mpsc::Receiver<Result<Value>>, JoinSet<()>) {
+    let ((sender, commands), mut reading) = (mpsc::channel(1), JoinSet::new());
+    reading.spawn(async move {
+        let mut input = BufReader::new(input);
+        while let Some(command) = next_command(&mut input).await
+            && sender.send(command).await.is_ok()
+        {}
+    });
+    (commands, reading)
+}
+
 struct Client<W> {
     controller: Controller,
     output: W,
@@ -75,6 +83,7 @@ struct Client<W> {
 impl<W: AsyncWrite + Unpin> Client<W> {
     async fn answer(&mut self, command: &Value) -> Result<()> {
         let result = match command["type"].as_str() {
+            Some("subscribe") if let Err(error) = self.controller.is_meant(command) => Err(error),
             Some("subscribe") => {
                 self.controller.follow().await.map(|follower| self.follower = Some(follower)).map(|()| Value::Null)
             }

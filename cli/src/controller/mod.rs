@@ -3,15 +3,18 @@
 mod actions;
 mod choices;
 mod commands;
+mod hosted;
 mod lines;
 mod queries;
 mod switching;
 
 use std::sync::{Arc, Mutex};
 
-pub(crate) use lines::{outcome, serve};
+pub(crate) use commands::{Image, Message, about_store, disposition, node};
+pub(crate) use hosted::Standing;
+pub(crate) use lines::{commands_from, outcome, response, serve};
 use oncely_engine::{Header, Session, State, Store, System, Uuid};
-pub(crate) use switching::{Follower, fork};
+pub(crate) use switching::{Follower, Fork, fork};
 use tokio::sync::mpsc;
 
 use crate::args::Launch;
@@ -25,7 +28,7 @@ use crate::socket::Listener;
 use crate::{Result, text};
 
 #[derive(Clone)]
-pub(crate) struct Controller(Arc<Inner>);
+pub(crate) struct Controller(Arc<Inner>, Option<Arc<(&'static str, String)>>);
 
 struct Inner {
     home: Home,
@@ -42,6 +45,8 @@ struct Current {
     assembly: Option<Arc<Assembly>>,
     /// False for `--no-session`.
     on_disk: bool,
+    /// Whether the store is somebody else's to close and to answer for.
+    is_guest: bool,
     listener: Option<Listener>,
 }
 
@@ -55,6 +60,8 @@ pub(crate) enum Target {
     Existing(Place),
     /// One in a store that is already open.
     Opened(Store, Uuid),
+    /// One, old or new, in a store that the caller goes on owning.
+    Guest(Store, Header),
     InMemory,
 }
 
@@ -80,6 +87,7 @@ impl Target {
                 Self::Opened(store, id).open(home)
             }
             Self::Opened(store, id) => Ok(Session::open(&store, id)?),
+            Self::Guest(store, header) => Ok(Session::on_host(&store, header, Arc::new(System))?),
         }
     }
 }
@@ -88,19 +96,32 @@ pub(crate) fn has_work(state: &State) -> bool {
     !state.queue.is_empty() || state.batch.is_some() || state.run.as_ref().is_some_and(|run| run.is_resumable())
 }
 
+pub(crate) fn refuse_sub_agent(header: &Header, store: &Store) -> Result<()> {
+    header.parent.filter(|_| header.is_sub_agent_in(store)).map_or(Ok(()), |parent| {
+        Err(crate::Error::Usage(format!(
+            "this is a sub-agent, which runs only as part of session {}",
+            text::short(parent)
+        )))
+    })
+}
+
 impl Controller {
     /// Takes the session over. It has no agent until [`configure`](Self::configure).
     pub(crate) async fn open(home: Home, target: Target, api_key: Option<String>) -> Result<Self> {
-        let on_disk = !matches!(target, Target::InMemory);
+        let (on_disk, is_guest) = (!matches!(target, Target::InMemory), matches!(target, Target::Guest(..)));
         let session = target.open(&home)?;
         let header = session.read(|state| state.header.clone()).await?;
-        let current = Current { session, header, launch: Launch::default(), assembly: None, on_disk, listener: None };
-        Ok(Self(Arc::new(Inner {
-            home,
-            api_key: ApiKey(api_key, Default::default()),
-            current: Mutex::new(current),
-            followers: Mutex::default(),
-        })))
+        let current =
+            Current { session, header, launch: Launch::default(), assembly: None, on_disk, is_guest, listener: None };
+        Ok(Self(
+            Arc::new(Inner {
+                home,
+                api_key: ApiKey(api_key, Default::default()),
+                current: Mutex::new(current),
+                followers: Mutex::default(),
+            }),
+            None,
+        ))
     }
 
     fn current(&self) -> std::sync::MutexGuard<'_, Current> {
@@ -112,7 +133,14 @@ impl Controller {
     }
 
     pub(crate) fn session(&self) -> Session {
-        self.current().session.clone()
+        let session = self.current().session.clone();
+        self.1.as_deref().map_or_else(|| session.clone(), |(kind, data)| session.recording(*kind, data))
+    }
+
+    /// See [`Session::recording`].
+    #[cfg(feature = "cluster")]
+    pub(crate) fn recording(&self, kind: &'static str, data: String) -> Self {
+        Self(self.0.clone(), Some(Arc::new((kind, data))))
     }
 
     pub(crate) fn header(&self) -> Header {
@@ -144,22 +172,15 @@ impl Controller {
     /// Builds the agent. When `resuming`, the flags go on top of those that the run began with.
     pub(crate) async fn configure(&self, flags: &Launch, resuming: bool) -> Result<()> {
         let past = self.past().await?;
-        if let Some(parent) = self
-            .header()
-            .parent
-            .filter(|parent| self.session().store().head(parent.as_u128()).is_ok_and(|head| head.is_some()))
-        {
-            return Err(crate::Error::Usage(format!(
-                "this is a sub-agent, which runs only as part of session {}",
-                text::short(parent)
-            )));
-        }
+        refuse_sub_agent(&self.header(), self.session().store())?;
         let launch = if resuming { flags.over(&past.rules.host) } else { flags.clone() };
         let assembly = assemble::assemble(self.home(), &launch, &self.0.api_key, &past).await?;
         self.session().configure(&assembly.agent).await?;
         let mut current = self.current();
         if current.assembly.as_ref().is_none_or(|before| before.warnings != assembly.warnings) {
-            assembly.warnings.iter().for_each(text::say);
+            // A host would repeat them each time that a session wakes.
+            let is_new = |warning: &&String| !current.is_guest || self.home().shared.is_first_time(warning);
+            assembly.warnings.iter().filter(is_new).for_each(text::say);
         }
         (current.launch, current.assembly) = (launch, Some(Arc::new(assembly)));
         Ok(())
@@ -202,8 +223,11 @@ impl Controller {
     /// Starts answering other processes. Call it once the store exists, and so is known to be ours.
     pub(crate) fn listen(&self) {
         let mut current = self.current();
-        if current.on_disk && current.listener.is_none() {
-            let bound = Listener::bind(current.session.store().path(), self.clone());
+        if current.on_disk && !current.is_guest && current.listener.is_none() {
+            let controller = self.clone();
+            let bound = Listener::bind(current.session.store().path(), move |input, output| {
+                serve(controller.clone(), input, output, false)
+            });
             current.listener = bound
                 .inspect_err(|error| text::say(format_args!("other terminals cannot reach this session: {error}")))
                 .ok();
@@ -216,6 +240,8 @@ impl Controller {
         // An error here has already been seen by whoever was waiting on the session.
         session.close().await.ok();
         self.current().listener = None;
-        session.store().close();
+        if !self.current().is_guest {
+            session.store().close();
+        }
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Controller, choices};
 use crate::commands::audit::summary::Summary;
-use crate::commands::audit::{each_call, to_json};
+use crate::commands::audit::{Audit, each_call, to_json};
 use crate::config::settings::QueueMode;
 use crate::pi::{messages, session_file};
 use crate::reader::Reader;
@@ -23,18 +23,15 @@ impl Controller {
         self.is_on_disk().then(|| self.session().store().path().to_string_lossy().into())
     }
 
-    pub(crate) async fn state(&self) -> Result<Value> {
+    pub(super) async fn state(&self, with_commands: bool) -> Result<Value> {
         let ((busy, compacting), assembly) = (self.session().activity().await?, self.assembly());
         let look = move |state: &State| {
-            let holds = state
-                .calls()
-                .filter_map(|call| Some(messages::hold(call.hold.as_ref()?, Some((&call.tool, &call.args)))));
             let count = |said: &Said| if let Said::Reply(_, results) = said { 1 + results.len() } else { 1 };
             json!({"isStreaming": busy && state.active_run().is_some(), "isCompacting": compacting,
                 "sessionId": state.header.id, "sessionName": state.label.as_ref().or(state.header.name.as_ref()),
                 "messageCount": state.context.turns.iter().map(|turn| count(&turn.said)).sum::<usize>(),
                 "pendingMessageCount": state.queue.len(), "status": text::status_word(&state.status(), busy),
-                "holds": holds.chain(state.hold.iter().map(|hold| messages::hold(hold, None))).collect::<Value>(),
+                "holds": messages::holds(state), "hasWork": super::has_work(state), "cwd": state.header.cwd.to_string_lossy(),
                 "contextTokens": state.context.tokens(), "cost": state.usage.cost.total()})
         };
         let mut state = self.read(look).await?;
@@ -46,6 +43,7 @@ impl Controller {
                 (choices::describe(&assembly.endpoint), json!(assembly.thinking));
             (state["steeringMode"], state["followUpMode"]) = (mode(rules.steer_all), mode(rules.follow_up_all));
             state["autoCompactionEnabled"] = rules.compaction.enabled.into();
+            state["commands"] = with_commands.then(|| assembly.commands()).into();
         }
         state.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         Ok(state)
@@ -130,6 +128,15 @@ impl Controller {
             entries.drain(..=at.ok_or_else(|| Error::Usage(format!("Entry not found: {since}")))?);
         }
         Ok((entries, leaf))
+    }
+
+    pub(super) async fn audit_text(&self, key: Option<&str>) -> Result<Value> {
+        let mut text = Vec::new();
+        self.reader()
+            .await?
+            .map(|reader| Audit::of_call(key).print_family(self.home(), reader, &mut text))
+            .transpose()?;
+        Ok(json!({"text": String::from_utf8_lossy(&text)}))
     }
 
     pub(super) async fn audit(&self) -> Result<Value> {

@@ -1,10 +1,11 @@
 //! Moving to another session: a new one, an old one or a fork.
 
-use oncely_engine::{End, Entry, Header, Node, Record, Seq, State, Store, Uuid, copy_session};
+use oncely_engine::{End, Entry, Header, Node, Record, Seq, State, Status, Store, Uuid, copy_session};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::{Controller, Current, Target};
+use crate::commands::sessions::to_json;
 use crate::config::Home;
 use crate::pi::Feed;
 use crate::reader::Reader;
@@ -64,7 +65,15 @@ impl Controller {
             follower.send(Feed::of(&session).await?).ok();
         }
         let launch = self.launch();
-        let next = Current { session, header, launch: launch.clone(), assembly: None, on_disk, listener: None };
+        let next = Current {
+            session,
+            header,
+            launch: launch.clone(),
+            assembly: None,
+            on_disk,
+            is_guest: false,
+            listener: None,
+        };
         let left = std::mem::replace(&mut *self.current(), next);
         old.close().await.ok();
         old.store().close();
@@ -87,11 +96,13 @@ impl Controller {
         Ok(())
     }
 
-    /// On another thread, since the search may ask this very process about its own session.
-    pub(crate) async fn find(&self, wanted: &str) -> Result<places::Place> {
-        let (home, wanted) = (self.home().clone(), wanted.to_owned());
-        let found = tokio::task::spawn_blocking(move || places::find(&home, Some(&wanted))).await;
-        found.map_err(|error| Error::Failed(error.to_string()))?
+    /// The workspace's other sessions.
+    pub(super) fn others(&self) -> Result<Value> {
+        // Our own store would have to answer through the thread that is waiting for it.
+        let own = self.session().store().path().to_owned();
+        let stores: Vec<_> = places::stores(self.home(), false)?.into_iter().filter(|path| *path != own).collect();
+        let listed = places::list(&stores).0.into_iter().filter(|session| !session.is_sub_agent);
+        Ok(serde_json::json!({"sessions": listed.map(|session| to_json(&session)).collect::<Value>()}))
     }
 
     pub(crate) async fn switch_to_new(&self) -> Result<()> {
@@ -113,14 +124,14 @@ pub(crate) async fn fork(home: &Home, session: &str, name: Option<String>) -> Re
     Fork::of(&Reader::open(&places::find(home, Some(session))?)?, None)?.write(home, name, true).await
 }
 
-struct Fork {
+pub(crate) struct Fork {
     parent: Uuid,
     entries: Vec<Entry>,
     blobs: std::collections::HashMap<oncely_engine::store::Digest, Vec<u8>>,
 }
 
 impl Fork {
-    fn of(reader: &Reader, before: Option<Seq>) -> Result<Self> {
+    pub(crate) fn of(reader: &Reader, before: Option<Seq>) -> Result<Self> {
         let wanted = before.map_or(usize::MAX, |seq| seq as usize);
         let mut entries = reader.entries()?.take(wanted).map(|entry| Ok(entry?.1)).collect::<Result<Vec<_>>>()?;
         let is_message = |entry: &Entry| matches!(entry.record, Record::Node { node: Node::User { .. }, .. });
@@ -146,7 +157,13 @@ impl Fork {
         Ok(Self { parent: reader.id, entries, blobs })
     }
 
-    async fn write(mut self, home: &Home, name: Option<String>, on_disk: bool) -> Result<Target> {
+    pub(crate) fn has_work(&self) -> bool {
+        let mut state = State::default();
+        self.entries.iter().for_each(|entry| state.apply(entry));
+        !matches!(state.status(), Status::New | Status::Ended(_))
+    }
+
+    async fn write(self, home: &Home, name: Option<String>, on_disk: bool) -> Result<Target> {
         let id = Uuid::new_v4();
         let path = places::path_for(home, &home.cwd, name.as_deref(), id)?;
         if path.exists() {
@@ -156,8 +173,12 @@ impl Fork {
         }
         let store = if on_disk { Store::create(path) } else { Store::in_memory() };
         let header = Header { id, name, cwd: home.cwd.clone(), parent: Some(self.parent) };
+        self.write_to(&store, header).await.map(|()| Target::Opened(store, id))
+    }
+
+    pub(crate) async fn write_to(mut self, store: &Store, header: Header) -> Result<()> {
         let entries = self.entries.into_iter().map(Ok::<_, oncely_engine::Error>);
-        copy_session(&store, header, entries, |digest| self.blobs.remove(&digest), false).await?;
-        Ok(Target::Opened(store, id))
+        copy_session(store, header, entries, |digest| self.blobs.remove(&digest), false).await?;
+        Ok(())
     }
 }

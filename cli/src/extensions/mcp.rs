@@ -1,12 +1,13 @@
 //! `mcp.json`.
 
 use std::collections::BTreeMap;
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use oncely_engine::glob;
-use oncely_tools::mcp::{Config, Server, Transport, tool_search};
+use oncely_tools::mcp::{Config, Grant, OAuth, Server, Transport, tool_search};
 use oncely_tools::{Effect, Environment, Secrets, Tool};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -39,6 +40,8 @@ struct Entry {
     cwd: PathBuf,
     url: Option<String>,
     headers: BTreeMap<String, String>,
+    oauth: Option<OAuth>,
+    elicitation: Elicitation,
     enabled: Option<bool>,
     timeout: Option<f64>,
     description: Option<String>,
@@ -58,6 +61,14 @@ enum Exposure {
     Deferred,
     Direct,
     Hidden,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Elicitation {
+    #[default]
+    Decline,
+    Defaults,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -93,8 +104,10 @@ impl Servers {
         {
             entries.extend(read_json::<File>(&folder.join("mcp.json"))?.mcp_servers);
         }
+        let given = serde_json::from_value::<BTreeMap<_, _>>(home.mcp_servers.clone().into());
+        entries.extend(given.map_err(|error| Error::Usage(format!("an MCP server is not valid: {error}")))?);
         let resolve = |(name, entry): (String, Entry)| {
-            let transport = entry.transport(cwd);
+            let transport = entry.transport(home, cwd);
             (name, entry, transport)
         };
         Ok(Self(entries.into_iter().filter(|(_, entry)| entry.enabled != Some(false)).map(resolve).collect()))
@@ -107,6 +120,12 @@ impl Servers {
             let credentials =
                 pairs.iter().filter(|(name, value)| is_credential(name) && Secrets::looks_real(without_scheme(value)));
             credentials.for_each(|(name, value)| secrets.add(name, without_scheme(value)));
+        }
+        for (name, _, transport) in &self.0 {
+            if let Ok(Transport::Http { oauth: Some(oauth), .. }) = transport {
+                let real = oauth.secrets().into_iter().filter(|secret| Secrets::looks_real(secret));
+                real.for_each(|secret| secrets.add(&format!("{name}-oauth"), &secret));
+            }
         }
     }
 
@@ -123,6 +142,7 @@ impl Servers {
                 transport,
                 timeout,
                 discover,
+                accepts_defaults: entry.elicitation == Elicitation::Defaults,
                 environment: environment.clone(),
             });
             found
@@ -189,7 +209,7 @@ pub(crate) fn disconnect() {
 }
 
 impl Entry {
-    fn transport(&self, workspace: &Path) -> Result<Transport> {
+    fn transport(&self, home: &Home, workspace: &Path) -> Result<Transport> {
         let resolved = |pairs: &BTreeMap<String, String>| {
             pairs
                 .iter()
@@ -206,8 +226,30 @@ impl Entry {
                 env: resolved(&self.env)?,
                 cwd: locate(workspace, &self.cwd),
             }),
-            (_, None, Some(url)) => Ok(Transport::Http { url: url.clone(), headers: resolved(&self.headers)? }),
+            (_, None, Some(url)) => {
+                let oauth = self.oauth.clone().map(|oauth| completed(oauth, home, url)).transpose()?;
+                Ok(Transport::Http { url: url.clone(), headers: resolved(&self.headers)?, oauth })
+            }
             _ => Err(Error::Usage("it needs either a `command` or a `url`".into())),
         }
     }
+}
+
+/// Resolves the variables, and says where tokens go and who can sign in.
+fn completed(mut oauth: OAuth, home: &Home, url: &str) -> Result<Box<OAuth>> {
+    /// Also shown, for when there is no browser on this machine.
+    const OPEN: &str =
+        r#"show() { printf 'Sign in at %s\r\n' "$1" >&2; (xdg-open "$1" || open "$1") 2>/dev/null; }; show"#;
+    let of_grant = match &mut oauth.grant {
+        Some(Grant::PrivateKey(secret) | Grant::IdentityProvider { id_token: secret, .. }) => Some(secret),
+        Some(Grant::ClientCredentials) | None => None,
+    };
+    for value in [oauth.client_id.as_mut(), oauth.client_secret.as_mut(), of_grant].into_iter().flatten() {
+        *value = values::resolve(value, &BTreeMap::new(), "oauth")?;
+    }
+    let identity = blake3::hash(format!("{url} {:?}", oauth.client_id).as_bytes());
+    oauth.file = home.folder.join("oauth").join(format!("{:.16}.json", identity.to_hex()));
+    let chosen = std::env::var("BROWSER").ok().filter(|browser| !browser.is_empty());
+    oauth.browser = chosen.or_else(|| std::io::stderr().is_terminal().then(|| OPEN.into()));
+    Ok(Box::new(oauth))
 }

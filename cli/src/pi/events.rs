@@ -124,6 +124,11 @@ impl Translator {
         self.unsettled
     }
 
+    /// Whether a summary that belongs to no run is being made.
+    pub(crate) fn is_only_compacting(&self) -> bool {
+        self.compaction.is_some() && !self.unsettled
+    }
+
     pub(crate) fn translate(&mut self, event: Event) -> Vec<Value> {
         match event {
             Event::Committed(cursor, entry) => {
@@ -152,9 +157,13 @@ impl Translator {
                 self.queue.push((seq, prompt.delivery, Content::text_of(&prompt.content).into_owned()));
                 self.queue_update();
             }
-            Record::Spent(_) if self.compaction.is_some() => self.out.push(json!({"type": "compaction_end", "reason": self.compaction.take(), "aborted": false, "willRetry": false})),
- Record::Named(name) => self.out.push(json!({"type": "session_info_changed", "name": name})),
- Record::CancelRequested | Record::Dequeued if !self.queue.is_empty() => {
+            Record::Spent(_) if self.compaction.is_some() => {
+                let reason = self.compaction.take();
+                self.out
+                    .push(json!({"type": "compaction_end", "reason": reason, "aborted": false, "willRetry": false}));
+            }
+            Record::Named(name) => self.out.push(json!({"type": "session_info_changed", "name": name})),
+            Record::CancelRequested | Record::Dequeued if !self.queue.is_empty() => {
                 self.queue.clear();
                 self.queue_update();
             }

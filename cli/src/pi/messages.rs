@@ -139,3 +139,8 @@ pub(crate) fn hold(hold: &Hold, call: Option<(&str, &str)>) -> Value {
     json!({"type": "held", "reason": reason, "key": hold.call().map(|(_, key)| key.to_string()),
         "toolName": call.map(|(tool, _)| tool), "args": call.map(|(_, args)| arguments(args)), "known": known})
 }
+
+pub(crate) fn holds(state: &oncely_engine::State) -> Vec<Value> {
+    let of_calls = state.calls().filter_map(|call| Some(hold(call.hold.as_ref()?, Some((&call.tool, &call.args)))));
+    of_calls.chain(state.hold.iter().map(|whole| hold(whole, None))).collect()
+}

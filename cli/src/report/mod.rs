@@ -12,8 +12,8 @@ use crate::reader::Reader;
 use crate::tree::Branch;
 use crate::{Error, Result, places, text};
 
-pub(crate) const STYLE: &str = include_str!("report.css");
-pub(crate) const SCRIPT: &str = include_str!("report.js");
+const STYLE: &str = include_str!("report.css");
+const SCRIPT: &str = include_str!("report.js");
 /// The most of one argument, result or message that the page holds. The audit has the rest.
 const MAX_TEXT_BYTES: usize = 4000;
 
@@ -58,8 +58,9 @@ fn mark(record: &Record) -> Option<(&'static str, String)> {
 }
 
 /// All that the page shows.
-pub(crate) fn data(home: &Home, reader: &Reader) -> Result<Value> {
-    let (summary, hindsight) = Summary::of(reader)?;
+pub(crate) fn data(home: &Home, reader: &Reader, driven: bool) -> Result<Value> {
+    let (mut summary, hindsight) = Summary::of(reader)?;
+    summary.driven |= driven;
     let (header, mut timeline, mut tree) = (&summary.state.header, Vec::new(), Vec::new());
     let (mut spent, mut cost) = (oncely_engine::Usage::default(), Vec::new());
     for entry in reader.entries()? {
@@ -90,17 +91,22 @@ pub(crate) fn data(home: &Home, reader: &Reader) -> Result<Value> {
 }
 
 pub(crate) fn write(home: &Home, reader: &Reader, out: &mut dyn Write) -> Result<()> {
-    // With no `<` in it, nothing in the data can end its element. The script only ever sets text.
-    let (data, nonce) =
-        (data(home, reader)?.to_string().replace('<', "\\u003c"), oncely_engine::Uuid::new_v4().simple());
-    write!(
-        out,
-        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><title>Oncely report</title>\n\
+    const SHOW: &str =
+        "showReport(document.getElementById('report'), JSON.parse(document.getElementById('data').textContent));";
+    out.write_all(page("Oncely report", "", "", &data(home, reader, false)?.to_string(), SHOW).as_bytes())
+        .map_err(Error::output)
+}
+
+/// A page with the report's style and script, and then its own. `allowed` adds to a policy that allows nothing.
+pub(crate) fn page(title: &str, allowed: &str, style: &str, data: &str, script: &str) -> String {
+    // With no `<` in it, nothing in the data can end its element. The scripts only ever set text.
+    let (data, nonce) = (data.replace('<', "\\u003c"), oncely_engine::Uuid::new_v4().simple());
+    format!(
+        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><title>{title}</title>\n\
          <meta name=\"viewport\" content=\"width=device-width\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'\">\n\
-         <style nonce=\"{nonce}\">{STYLE}</style>\n<main id=\"report\"></main><noscript>This report needs JavaScript.</noscript>\n\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'; {allowed}\">\n\
+         <style nonce=\"{nonce}\">{STYLE}{style}</style>\n<main id=\"report\"></main><noscript>This page needs JavaScript.</noscript>\n\
          <script type=\"application/json\" id=\"data\">{data}</script>\n\
-         <script nonce=\"{nonce}\">{SCRIPT}\nshowReport(document.getElementById('report'), JSON.parse(document.getElementById('data').textContent));</script>\n"
+         <script nonce=\"{nonce}\">{SCRIPT}\n{script}</script>\n"
     )
-    .map_err(Error::output)
 }

@@ -1,36 +1,14 @@
 //! Approvals and doubts, answered in place.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::App;
 use crate::{Result, progress};
 
 impl App {
     pub(super) async fn answer_holds(&self) -> Result<()> {
-        while let hold @ Value::Object(_) = &self.controller.state().await?["holds"][0] {
-            let resolve = |verdict| json!({"type": "resolve", "verdict": verdict});
-            let (question, answers) = match hold["reason"].as_str() {
-                Some("approval") => (
-                    "Allow this call?",
-                    vec![("yes, run it", json!({"type": "approve"})), ("no, refuse it", json!({"type": "deny"}))],
-                ),
-                Some("crash_loop") => (
-                    "The process has died five times at this step.",
-                    vec![("run it again", resolve("run_again")), ("abort", json!({"type": "abort"}))],
-                ),
-                Some("incomplete") => (
-                    "This session was salvaged, and calls that it does not show may have had effects.",
-                    vec![("go on", resolve("run_again"))],
-                ),
-                _ => (
-                    "Whether this call took effect cannot be proved. Find out: did it?",
-                    vec![
-                        ("yes, it happened", resolve("happened")),
-                        ("no, it did not", resolve("did_not_happen")),
-                        ("run it again", resolve("run_again")),
-                    ],
-                ),
-            };
+        while let hold @ Value::Object(_) = &self.tell("get_state").await?["holds"][0] {
+            let (question, answers) = progress::question(hold);
             if let Some(tool) = hold["toolName"].as_str() {
                 // In full, since the answer is bound to these exact arguments.
                 let show = |value: &Value| value.as_str().map_or_else(|| format!("{value:#}"), String::from);
@@ -53,13 +31,11 @@ impl App {
                 self.screen.note("The session is held. /continue asks again.");
                 break;
             };
-            let mut command = command.clone();
-            command["key"] = hold["key"].clone();
             self.screen.note(format_args!("{}: {label}", progress::label(hold)));
-            self.ask(command).await?;
-            self.ask(json!({"type": "resume"})).await?;
+            self.ask(command.clone()).await?;
+            self.tell("resume").await?;
             // The run asks again when it comes to rest.
-            if self.controller.session().activity().await?.0 {
+            if self.tell("get_state").await?["isStreaming"] == true {
                 break;
             }
         }

@@ -1,23 +1,18 @@
 //! Moving between sessions and within one's tree.
 
-use oncely_engine::{State, Status};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::App;
 use super::view::View;
-use crate::commands::sessions::name_of;
-use crate::controller::Target;
-use crate::pi::messages::entry_id;
-use crate::tree::{self, Branch};
-use crate::undo::{self, Scope};
-use crate::{Result, places, text};
+use super::{App, items, string};
+use crate::{Result, text};
 
 /// How much of a reopened conversation is shown.
 const REPLAYED_TURNS: usize = 10;
 
 impl App {
     async fn replay(&self) -> Result<()> {
-        View::new(self.screen.clone(), true).replay(&self.controller.messages(REPLAYED_TURNS).await?);
+        let answer = self.ask(json!({"type": "get_messages", "turns": REPLAYED_TURNS})).await?;
+        View::new(self.screen.clone(), true).replay(items(&answer["messages"]));
         self.refresh().await;
         Ok(())
     }
@@ -25,137 +20,99 @@ impl App {
     /// Shows where the current session stands, and goes on with it if it was interrupted.
     pub(super) async fn take_up(&self) -> Result<()> {
         self.replay().await?;
-        match self.controller.read(State::status).await? {
-            Status::Running | Status::Waiting(_) => self.ask(json!({"type": "resume"})).await.map(drop),
-            Status::Held(_) => self.answer_holds().await,
-            Status::New | Status::Ended(_) => Ok(()),
+        match string(&self.tell("get_state").await?["status"]) {
+            "interrupted" => self.tell("resume").await.map(drop),
+            "running" | "waiting" => {
+                self.screen.update(|shown| shown.busy = true);
+                Ok(())
+            }
+            "held" => self.answer_holds().await,
+            _ => Ok(()),
         }
     }
 
     pub(super) async fn pick_session(&self, wanted: &str) -> Result<()> {
-        let home = self.controller.home();
-        let place = if wanted.is_empty() {
-            // Our own store would have to answer through the thread that is waiting for it.
-            let own = self.controller.session().store().path().to_owned();
-            let (listed, _) =
-                places::list(&places::stores(home, false)?.into_iter().filter(|path| *path != own).collect::<Vec<_>>());
-            let listed: Vec<_> = listed
-                .iter()
-                .filter(|session| {
-                    !listed.iter().any(|other| {
-                        other.path == session.path && Some(other.listing.header.id) == session.listing.header.parent
-                    })
-                })
-                .collect();
-            let describe = |session: &places::Listed| {
-                let (listing, name) = (&session.listing, name_of(&session.listing).map(|name| format!("[{name}] ")));
-                let status = text::status_word(&listing.status, session.driven);
-                format!(
-                    "{}  {}  {status:11}  {}{}",
-                    &text::local_time(listing.updated)[5..16],
-                    text::short(listing.header.id),
-                    name.unwrap_or_default(),
-                    listing.title
-                )
+        let wanted = if wanted.is_empty() {
+            let listed = self.tell("list_sessions").await?;
+            let describe = |session: &Value| {
+                let name = session["name"].as_str().map(|name| format!("[{name}] ")).unwrap_or_default();
+                let updated = crate::commands::audit::moment(string(&session["updated"])).unwrap_or(0);
+                let [id, status, prompt] = ["id", "status", "prompt"].map(|field| string(&session[field]));
+                format!("{}  {}  {status:11}  {name}{prompt}", &text::local_time(updated)[5..16], text::short(id))
             };
-            let options: Vec<_> = listed.iter().copied().map(describe).collect();
+            let options: Vec<_> = items(&listed["sessions"]).iter().map(describe).collect();
             let Some(choice) = self.screen.choose("Which session?", &options, 0).await else { return Ok(()) };
-            listed[choice].place()
+            listed["sessions"][choice]["id"].clone()
         } else {
-            self.controller.find(wanted).await?
+            wanted.into()
         };
-        self.controller.switch(Target::Existing(place)).await?;
+        self.ask(json!({"type": "switch_session", "sessionPath": wanted})).await?;
         self.take_up().await
     }
 
     pub(super) async fn fork(&self) -> Result<()> {
-        let messages = self.controller.fork_messages().await?;
+        let messages = self.tell("get_fork_messages").await?["messages"].take();
         let options: Vec<_> =
-            messages.iter().map(|message| text::brief(message["text"].as_str().unwrap_or_default(), 200)).collect();
+            items(&messages).iter().map(|message| text::brief(string(&message["text"]), 200)).collect();
         let Some(choice) =
             self.screen.choose("Fork before which message?", &options, options.len().saturating_sub(1)).await
         else {
             return Ok(());
         };
-        let forked = self.ask(json!({"type": "fork", "entryId": messages[choice]["entryId"]})).await?;
+        self.ask(json!({"type": "fork", "entryId": messages[choice]["entryId"]})).await?;
         self.screen.note("This is now a fork. Files are as they were.");
-        self.screen.put_back(forked["text"].as_str().map(String::from));
+        self.screen.put_back([string(&messages[choice]["text"]).into()]);
         self.replay().await
     }
 
-    async fn branches(&self) -> Result<Vec<Branch>> {
-        let Some(reader) = self.controller.reader().await? else { return Ok(Vec::new()) };
-        reader
-            .entries()?
-            .filter_map(|entry| entry.map(|(cursor, entry)| Branch::of(cursor.seq, &entry)).transpose())
-            .collect()
-    }
-
     pub(super) async fn tree(&self) -> Result<()> {
-        let (branches, leaf) = (self.branches().await?, self.controller.read(|state| state.context.leaf).await?);
-        let current = self.controller.reader().await?.as_ref().map(tree::current_path).transpose()?.unwrap_or_default();
-        let rows = tree::outline(&branches);
-        let label = |(indent, branch): &(String, &Branch)| {
-            format!(
-                "{} {indent}{}: {}",
-                if current.contains(&branch.id) { "•" } else { " " },
-                branch.kind,
-                branch.label
-            )
+        let outline = self.tell("get_outline").await?;
+        let label = |node: &Value| {
+            let [indent, kind, label] = ["indent", "kind", "label"].map(|field| string(&node[field]));
+            format!("{} {indent}{kind}: {label}", if node["current"] == true { "•" } else { " " })
         };
-        let (options, here) = (
-            rows.iter().map(label).collect::<Vec<_>>(),
-            rows.iter().rposition(|(_, branch)| current.contains(&branch.id)),
-        );
+        let nodes = items(&outline["nodes"]);
+        let (options, here) =
+            (Vec::from_iter(nodes.iter().map(label)), nodes.iter().rposition(|node| node["current"] == true));
         let Some(choice) = self.screen.choose("Go on from where?", &options, here.unwrap_or(0)).await else {
             return Ok(());
         };
         // Choosing a message of one's own is for rewording it.
-        let (chosen, is_message) = (rows[choice].1, rows[choice].1.kind == "user");
-        let to = if is_message { chosen.parent } else { Some(chosen.id) };
-        if to == leaf {
+        let chosen = &nodes[choice];
+        let to = &chosen[if chosen["kind"] == "user" { "parentId" } else { "id" }];
+        if *to == outline["leafId"] {
             return Ok(());
         }
-        let summarise = match self.controller.settings()?.branch_summary.skip_prompt {
+        let summarise = match super::own_settings(&self.home)?.branch_summary.skip_prompt {
             true => Some(0),
             false => self.screen.choose("Take along a summary of the branch that you leave?", &["no", "yes"], 0).await,
         };
         let Some(summarise) = summarise else { return Ok(()) };
-        self.controller.stop().await?;
-        self.ask(json!({"type": "navigate", "targetId": to.map(entry_id), "summarize": summarise == 1})).await?;
+        self.tell("interrupt").await?;
+        self.ask(json!({"type": "navigate", "targetId": to, "summarize": summarise == 1})).await?;
         self.screen.note("Moved. The branch that you left stays in /tree and /audit.");
         self.replay().await?;
-        let message = self
-            .controller
-            .fork_messages()
-            .await?
-            .into_iter()
-            .find(|message| message["entryId"] == *entry_id(chosen.id));
-        self.screen.put_back(message.and_then(|message| message["text"].as_str().map(String::from)));
-        self.offer_undo(Scope::After(to.unwrap_or(0)), "Put the files back as they were at that point?", false).await
+        let messages = self.tell("get_fork_messages").await?;
+        let message = items(&messages["messages"]).iter().find(|message| message["entryId"] == chosen["id"]);
+        self.screen.put_back(message.map(|message| string(&message["text"]).into()));
+        let undo = json!({"type": "undo", "after": to.as_str().unwrap_or("0")});
+        self.offer_undo(undo, "Put the files back as they were at that point?", false).await
     }
 
-    pub(super) async fn offer_undo(&self, scope: Scope, question: &str, say_if_nothing: bool) -> Result<()> {
-        let plan = self
-            .controller
-            .reader()
-            .await?
-            .map(|reader| undo::plan(&reader, &scope, false))
-            .transpose()?
-            .unwrap_or_default();
-        if plan.restores.is_empty() {
+    pub(super) async fn offer_undo(&self, undo: Value, question: &str, say_if_nothing: bool) -> Result<()> {
+        let mut dry_run = undo.clone();
+        dry_run["dryRun"] = true.into();
+        let plan = self.ask(dry_run).await?;
+        if plan["files"] == 0 {
             if say_if_nothing {
-                self.screen.note(format_args!("{}There is no file to put back.", plan.remainder()));
+                self.screen.note(format_args!("{}There is no file to put back.", string(&plan["report"])));
             }
             return Ok(());
         }
-        self.screen.note(plan.preview(&self.controller.header().cwd));
+        self.screen.note(string(&plan["report"]));
         if self.screen.choose(question, &["no", "yes"], 0).await == Some(1) {
-            let (_, failures) = self.controller.undo(&scope, false).await?;
-            self.screen.note(format_args!(
-                "{} put back.",
-                text::count((plan.restores.len() + plan.refused.len()).saturating_sub(failures), "file")
-            ));
+            let files = self.ask(undo).await?["files"].as_u64().unwrap_or(0);
+            self.screen.note(format_args!("{} put back.", text::count(files as usize, "file")));
         }
         Ok(())
     }

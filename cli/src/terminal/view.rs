@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::markdown::{self, Markdown};
 use super::screen::{self, Screen, fit};
+use super::string;
 use crate::progress::{self, text_of};
 
 const OUTPUT_ROWS: usize = 5;
@@ -20,6 +21,8 @@ pub(super) struct View {
     markdown: Markdown,
     /// The unfinished line of the reply, and whether it is thinking.
     pending: (String, bool),
+    /// The text of the reply that has come as deltas.
+    streamed: String,
     /// Each running call's id, label and latest output.
     calls: Vec<(Value, String, String)>,
     queued: Vec<String>,
@@ -29,10 +32,6 @@ pub(super) struct View {
     delivering: bool,
     /// Whether an empty line is due before the next thing.
     gap: bool,
-}
-
-fn string(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 fn tail(text: &str, rows: usize) -> impl Iterator<Item = String> {
@@ -49,6 +48,7 @@ impl View {
             hide_thinking,
             markdown,
             pending,
+            streamed: String::new(),
             calls,
             queued,
             activity: None,
@@ -83,11 +83,20 @@ impl View {
         match string(&event["type"]) {
             "agent_start" => (self.in_run, self.activity, self.gap) = (true, Some("working"), true),
             "message_update" => match string(&delta["type"]) {
-                "text_delta" => self.write(string(&delta["delta"]), false),
+                "text_delta" => {
+                    self.streamed.push_str(string(&delta["delta"]));
+                    self.write(string(&delta["delta"]), false)
+                }
+                "text_end" => {
+                    let missed = progress::not_streamed(&mut self.streamed, string(&delta["content"]));
+                    self.write(&missed, false);
+                    self.finish_text();
+                }
                 "thinking_delta" if !self.hide_thinking => self.write(string(&delta["delta"]), true),
                 "toolcall_delta" | "thinking_delta" => return,
                 _ => self.finish_text(),
             },
+            "message_start" => self.streamed.clear(),
             "message_end" => self.message(&event["message"]),
             "tool_execution_start" => {
                 self.calls.push((event["toolCallId"].clone(), progress::label(event), String::new()))

@@ -22,6 +22,9 @@ pub(crate) struct Line {
 /// A call that waits for the signal of this name.
 pub(super) type Listener = (CallId, String, oneshot::Sender<String>);
 
+/// A call that sleeps until this time.
+pub(super) type Sleeper = (CallId, crate::Millis, oneshot::Sender<()>);
+
 impl Line {
     pub(super) fn new(attempt: &Attempt, rules: Arc<Rules>, reports: mpsc::UnboundedSender<Report>) -> Self {
         Self { call: attempt.call, reports, tool: attempt.tool.clone(), rules }
@@ -76,6 +79,14 @@ impl Recorder for Line {
             driver.listeners.push((call, name, reply));
             driver.pass_signals_on();
         })
+    }
+
+    fn asleep(&self, time: std::time::SystemTime) -> Box<dyn Send> {
+        let until = time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_millis() as crate::Millis;
+        Box::new(self.ask(move |driver, call, waiting| {
+            driver.sleepers.retain(|(.., waiting)| !waiting.is_closed());
+            driver.sleepers.push((call, until, waiting));
+        }))
     }
 
     fn attach(&self, kind: String, data: String) {

@@ -2,6 +2,7 @@
 
 mod calls;
 mod line;
+mod lull;
 mod stream;
 
 use std::collections::VecDeque;
@@ -16,6 +17,7 @@ use tokio::time::Sleep;
 
 use self::calls::{Calls, Report};
 pub(crate) use self::line::Line;
+pub use self::lull::Lull;
 use self::stream::{Streaming, Streams};
 use crate::machine::{Action, Durable, Input, Machine, Preparation};
 use crate::{Admission, Agent, Error, Event, Host, Node, Record, Rest, Seq, Status};
@@ -29,6 +31,8 @@ const CHECKPOINT_INTERVAL: u64 = 2 << 20;
 
 /// Called with the driver once some records are on disk, or with the reason why they never will be.
 pub(crate) type Callback = Box<dyn FnOnce(Result<&mut Driver, Error>) + Send>;
+
+pub(crate) type Condition = fn(&Driver) -> bool;
 
 enum Deferred {
     Durable(Durable),
@@ -49,7 +53,7 @@ pub(crate) struct Driver {
     /// Each waits for its record to be on disk. One queue keeps events, releases and effects in order.
     deferred: VecDeque<(Seq, Deferred)>,
     events: Option<broadcast::Sender<Event>>,
-    idle_waiters: Vec<Callback>,
+    waiters: Vec<(Condition, Callback)>,
     was_idle: bool,
     listed: Option<(Status, usize)>,
     checkpointed: u64,
@@ -58,6 +62,7 @@ pub(crate) struct Driver {
     /// For the transactions that commit these calls' outcomes.
     attached: Vec<(crate::CallId, Record)>,
     listeners: Vec<line::Listener>,
+    sleepers: Vec<line::Sleeper>,
     consultation: Option<BoxFuture<'static, Input>>,
     /// The span of the run under way.
     run: tracing::Span,
@@ -83,7 +88,8 @@ impl Driver {
             sleep: None,
             deferred: VecDeque::new(),
             events: None,
-            idle_waiters: Vec::new(),
+            waiters: Vec::new(),
+            sleepers: Vec::new(),
             was_idle: true,
             blobs: Vec::new(),
             closing: false,
@@ -98,12 +104,14 @@ impl Driver {
             Err(error) => Error::from(error),
         };
         // Memory is ahead of the disk, so nothing more may happen.
-        let Self { deferred, idle_waiters, .. } = { self };
+        let Self { deferred, waiters, .. } = { self };
         let waiting = deferred.into_iter().filter_map(|(_, deferred)| match deferred {
             Deferred::Call(callback) => Some(callback),
             Deferred::Durable(_) | Deferred::Event(_) | Deferred::Reach(_) | Deferred::Nothing => None,
         });
-        waiting.chain(idle_waiters).for_each(|callback| callback(Err(error.clone())));
+        waiting
+            .chain(waiters.into_iter().map(|(_, callback)| callback))
+            .for_each(|callback| callback(Err(error.clone())));
         while let Some(command) = commands.recv().await {
             command(Err(error.clone()));
         }
@@ -173,8 +181,8 @@ impl Driver {
     pub(crate) fn step(&mut self, mut input: Input) -> Result<Option<Admission>, Error> {
         mask(&mut input, &self.calls.agent.environment.secrets);
         let now = self.host.now();
-        let is_prompt = matches!(input, Input::Submit(_));
         let step = self.machine.step(now, input)?;
+        let is_prompt = step.admission.is_some();
         if is_prompt {
             Point::BeforePromptCommit.reach();
         }
@@ -321,9 +329,9 @@ impl Driver {
         self.defer(Deferred::Call(callback));
     }
 
-    /// Calls back, before any commit is awaited, once nothing more will happen without the host.
-    pub(crate) fn when_idle(&mut self, callback: Callback) {
-        self.idle_waiters.push(callback);
+    /// Calls back, before any commit is awaited, once `condition` holds.
+    pub(crate) fn when(&mut self, condition: Condition, callback: Callback) {
+        self.waiters.push((condition, callback));
     }
 
     fn note_idleness(&mut self) {
@@ -333,7 +341,9 @@ impl Driver {
             if !self.was_idle {
                 self.emit(|| Event::Idle);
             }
-            std::mem::take(&mut self.idle_waiters).into_iter().for_each(|callback| callback(Ok(self)));
+        }
+        for (condition, callback) in std::mem::take(&mut self.waiters) {
+            if condition(self) { callback(Ok(self)) } else { self.waiters.push((condition, callback)) }
         }
         self.was_idle = idle;
     }

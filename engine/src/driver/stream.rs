@@ -107,6 +107,7 @@ impl Streams {
                 }
                 delta = deltas.next() => match delta.map(|delta| delta.and_then(|delta| current.take(delta))) {
                     Some(Ok(Delta::Stop(_))) => break None,
+                    Some(Ok(Delta::Queued)) => current.last_progress = Instant::now(),
                     Some(Ok(_)) if current.is_aside => {}
                     Some(Ok(delta)) => return Streaming::Delta(delta),
                     Some(Err(failure)) => break Some(failure),

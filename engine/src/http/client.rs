@@ -41,12 +41,12 @@ fn prepare(
     ours: Vec<(&str, String)>,
     body: Vec<Bytes>,
 ) -> Result<reqwest::RequestBuilder, Failure> {
-    let client = match endpoint.client.get() {
+    let client = match endpoint.connections.client.get() {
         Some(client) => client,
         None => {
             let client =
                 build_client(endpoint).map_err(|error| fatal(format!("cannot set up HTTP: {}", explain(&*error))))?;
-            endpoint.client.get_or_init(|| client)
+            endpoint.connections.client.get_or_init(|| client)
         }
     };
     let length = body.iter().map(Bytes::len).sum::<usize>().to_string();

@@ -5,19 +5,20 @@ mod body;
 mod chat;
 mod client;
 mod compat;
+mod connections;
 mod failure;
 mod gemini;
 mod responses;
 mod turns;
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 
 use futures_util::stream::BoxStream;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub use self::compat::{Compat, ThinkingFormat};
+pub use self::connections::Connections;
 use self::turns::{Exchange, UserPart};
 use crate::{Delta, Failure, Instructions, Model, ModelId, ModelInfo, Request, Thinking};
 
@@ -81,7 +82,8 @@ pub struct Endpoint {
     pub long_cache: bool,
     /// A proxy for all requests, in place of the environment's.
     pub proxy: Option<String>,
-    client: OnceLock<reqwest::Client>,
+    /// Its own, unless it is given those of another endpoint.
+    pub connections: Connections,
 }
 
 impl Endpoint {
@@ -101,7 +103,7 @@ impl Endpoint {
             sampling: BTreeMap::new(),
             long_cache: false,
             proxy: None,
-            client: OnceLock::new(),
+            connections: Connections::default(),
         }
     }
 
@@ -160,7 +162,8 @@ impl Model for Endpoint {
         request.thinking = self.nearest_level(request.thinking);
         let protocol = self.api.protocol();
         let headers = protocol.headers(self, &request);
-        client::post(self, &protocol.path(self), headers, body::encode(self, protocol, request), protocol.decoder(self))
+        let (path, body) = (protocol.path(self), body::encode(self, protocol, request));
+        self.connections.in_turn(client::post(self, &path, headers, body, protocol.decoder(self)))
     }
 }
 

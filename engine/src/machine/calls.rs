@@ -138,8 +138,10 @@ impl Machine {
     fn turn_down(&mut self, call: &OpenCall, maybe_applied: bool, state: CallState, output: Output) {
         if maybe_applied {
             self.doubt(call, Source::Recovery, String::new());
-        } else {
+        } else if call.notes.is_empty() {
             self.settle(call, state, Source::Engine, output);
+        } else {
+            self.settle(call, state, Source::Engine, Output::error(wording::stopped_between_steps(call.notes.keys())));
         }
     }
 

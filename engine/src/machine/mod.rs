@@ -58,6 +58,7 @@ pub(crate) enum Input {
     /// To this conversation, and whether to take a summary of the branch along.
     Jump(Box<Context>, bool),
     Dequeue,
+    KeepRules,
     Name(String),
     /// The input, and records of the host's that stand or fall with it.
     With(Box<Input>, Vec<Record>),
@@ -262,6 +263,7 @@ impl Machine {
             Input::Delivered => self.delivered(),
             Input::Act(calls, told) => self.act_for_user(calls, told)?,
             Input::Jump(context, summarise) => self.jump(context, summarise)?,
+            Input::KeepRules => self.adopt_rules(),
             Input::Dequeue => self.dequeue(),
             Input::Name(name) => self.record(Record::Named(name)),
             Input::Changed(call, changes) => self.record(Record::Changed { call, changes }),
@@ -281,6 +283,16 @@ impl Machine {
             && self.live.consulting.is_none()
             && self.live.sleep != requests::Sleep::Asleep
             && self.live.mode != Mode::Opening
+    }
+
+    /// Whether it is at work on nothing but a pause before a request, or calls that are `waiting`.
+    pub(crate) fn only_waits(&self, waiting: impl Fn(CallId) -> bool) -> bool {
+        let Live { mode, request, consulting, calls, .. } = &self.live;
+        *mode == Mode::Driving
+            && request.is_none()
+            && consulting.is_none()
+            && self.ending().is_none()
+            && calls.keys().copied().all(waiting)
     }
 
     fn is_between_runs(&self) -> bool {

@@ -75,7 +75,7 @@ async fn an_application_record_stands_or_falls_with_its_submission() {
     let (world, model) = (World::new(), ScriptedModel::in_order([Response::say("done")]));
     world.session.configure(&world.agent(model.endpoint())).await.unwrap();
     for prompt in ["", "Go.", "Go."] {
-        world.session.submit_with(Submission::from(prompt).request_id("1"), "order", prompt).await.ok();
+        world.session.recording("order", prompt).submit(Submission::from(prompt).request_id("1")).await.ok();
     }
     let own: Vec<_> =
         world.records().into_iter().filter(|record| matches!(record, Record::Application { .. })).collect();

@@ -326,6 +326,14 @@ impl Plan {
             return Ok(Evidence::Finished(self.done));
         }
         let unchanged = now.map(|(_, metadata)| Identity::of(&metadata)) == self.before;
+        // Without its staged file, a rival that wakes has nothing to rename.
+        if call.environment.has_rivals && phase != Some(Phase::Renamed) {
+            return Ok(match (fs::remove_file(self.staged(call)), unchanged) {
+                (Ok(()), true) => Evidence::NotApplied,
+                (Ok(()), false) => Evidence::Finished(self.failure(&io::Error::other(CHANGED))),
+                (Err(_), _) => Evidence::Unknown("The worker that began it may still write the file.".into()),
+            });
+        }
         let never_renamed = phase == Some(Phase::Planned) || self.staged(call).exists();
         Ok(match (phase, never_renamed, unchanged) {
             (Some(Phase::Renamed), ..) => Evidence::Finished(self.done),

@@ -1,6 +1,9 @@
 //! The tools of MCP servers, over stdio or streamable HTTP.
 
 mod connection;
+mod grants;
+mod oauth;
+mod tokens;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,11 +17,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::connection::Connection;
+pub use self::grants::Grant;
+pub use self::oauth::OAuth;
+use self::oauth::{Authority, challenge};
 use crate::{Call, Content, Effect, Environment, FnTool, Output, Spec, Stopped, Tool, ToolError, schema};
 
 const TASKS: &str = "io.modelcontextprotocol/tasks";
 const KEY_FIELD: &str = "oncely/idempotencyKey";
 const MAX_PAGES: usize = 100;
+const MAX_SIGN_INS: usize = 2;
 const SEARCH_RESULTS: usize = 5;
 /// JSON-RPC's codes for a request that was refused as it stood: invalid request, method and parameters.
 const REFUSALS: std::ops::RangeInclusive<i32> = -32602..=-32600;
@@ -34,6 +41,8 @@ pub struct Config {
     pub timeout: Duration,
     /// Whether to try the handshake of protocol 2026-07-28 first, which an older server may take ten seconds to ignore.
     pub discover: bool,
+    /// Whether a form that the server sends is answered with its own defaults. Otherwise it is declined.
+    pub accepts_defaults: bool,
     /// What a server that we start is confined to.
     pub environment: Environment,
 }
@@ -43,14 +52,15 @@ pub struct Config {
 #[allow(missing_docs)]
 pub enum Transport {
     Stdio { command: String, args: Vec<String>, env: Vec<(String, String)>, cwd: PathBuf },
-    Http { url: String, headers: Vec<(String, String)> },
+    Http { url: String, headers: Vec<(String, String)>, oauth: Option<Box<OAuth>> },
 }
 
 /// A server that has listed its tools. One that we started ends, with all its processes, when this and they are dropped.
 pub struct Server {
     /// What it was connected with.
     pub config: Config,
-    connection: tokio::sync::Mutex<Arc<Connection>>,
+    connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
+    authority: Option<Authority>,
     listed: Vec<rmcp::model::Tool>,
     has_tasks: bool,
 }
@@ -58,15 +68,43 @@ pub struct Server {
 impl Server {
     /// Connects and lists the tools.
     pub async fn connect(config: Config) -> Result<Arc<Self>, ToolError> {
-        let connection = Connection::open(&config).await?;
-        let listing = tokio::time::timeout(config.timeout, connection.service.list_all_tools_with_max_pages(MAX_PAGES));
-        let capabilities = json!(connection.service.peer_info().map(|info| info.capabilities.clone()));
-        let listed = match listing.await.map_err(|_| "it did not list its tools in time")? {
-            Err(_) if capabilities["tools"].is_null() => Vec::new(),
+        let authority = match &config.transport {
+            Transport::Http { url, oauth: Some(oauth), .. } => Some(Authority::new(url, oauth).await?),
+            Transport::Http { .. } | Transport::Stdio { .. } => None,
+        };
+        let server = Self { config, connection: None.into(), authority, listed: Vec::new(), has_tasks: false };
+        let (listed, has_tasks) = server.signed_in(|| server.list()).await?;
+        Ok(Arc::new(Self { listed, has_tasks, ..server }))
+    }
+
+    /// The tools, and whether the server has tasks.
+    async fn list(&self) -> Result<(Vec<rmcp::model::Tool>, bool), ToolError> {
+        let service = &self.connection().await?.service;
+        let listing = tokio::time::timeout(self.config.timeout, service.list_all_tools_with_max_pages(MAX_PAGES));
+        let capabilities = json!(service.peer_info().map(|info| info.capabilities.clone()));
+        let listed = match listing.await.map_err(|_| "it did not list its tools in time")?.map_err(ToolError::from) {
+            Err(error) if capabilities["tools"].is_null() && challenge(&error).is_none() => Vec::new(),
             listed => listed?.items,
         };
-        let has_tasks = !capabilities["extensions"][TASKS].is_null();
-        Ok(Arc::new(Self { config, connection: Arc::new(connection).into(), listed, has_tasks }))
+        Ok((listed, !capabilities["extensions"][TASKS].is_null()))
+    }
+
+    /// Makes `attempt` again after a sign-in, if the server refused it for want of one.
+    async fn signed_in<T, F>(&self, attempt: impl Fn() -> F) -> Result<T, ToolError>
+    where
+        F: Future<Output = Result<T, ToolError>>,
+    {
+        for sign_ins in 0.. {
+            let result = attempt().await;
+            let Some(challenge) = result.as_ref().err().and_then(challenge) else { return result };
+            let signed_in = match &self.authority {
+                Some(authority) if sign_ins < MAX_SIGN_INS => authority.sign_in(challenge).await,
+                Some(_) => break,
+                None => Err("it wants credentials; give it `headers`, or `\"oauth\": {}` to sign in".into()),
+            };
+            signed_in.map_err(|error| NotSent(error.to_string()))?;
+        }
+        Err(NotSent("it still refuses after a sign-in".into()).into())
     }
 
     /// Each tool under the server's own name for it. `effect` gives the class that the user vouches for, if any. The
@@ -87,10 +125,12 @@ impl Server {
 
     async fn connection(&self) -> Result<Arc<Connection>, ToolError> {
         let mut connection = self.connection.lock().await;
-        if connection.service.is_transport_closed() {
-            *connection = Arc::new(Connection::open(&self.config).await?);
+        match connection.as_ref().filter(|connection| !connection.service.is_transport_closed()) {
+            Some(open) => Ok(open.clone()),
+            None => {
+                Ok(connection.insert(Arc::new(Connection::open(&self.config, self.authority.as_ref()).await?)).clone())
+            }
         }
-        Ok(connection.clone())
     }
 
     async fn run(self: Arc<Self>, name: String, args: Value, call: Call, effect: Effect) -> Result<Output, ToolError> {
@@ -133,27 +173,37 @@ impl Server {
     async fn send(&self, request: Value, call: &Call) -> Result<Value, ToolError> {
         let refused =
             |why: String| json!({"isError": true, "content": [{"type": "text", "text": format!("Not run: {why}")}]});
-        let connection = match self.connection().await {
-            Ok(connection) => connection,
-            Err(error) => {
-                return Ok(refused(format!("the MCP server {} cannot be reached: {error}", self.config.name)));
+        let attempt = || async {
+            let connection = self.connection().await.map_err(|error| match challenge(&error) {
+                Some(_) => error,
+                None => NotSent(error.to_string()).into(),
+            })?;
+            let sent = connection.service.call_tool_once(serde_json::from_value(request.clone())?);
+            let late = |_| format!("the server gave no answer within {:?}", self.config.timeout);
+            match tokio::time::timeout(self.config.timeout, sent).await.map_err(late)? {
+                Ok(CallToolResponse::Complete(result)) => Ok(json!(result)),
+                Ok(CallToolResponse::Task(task)) => Ok(json!(task)),
+                Ok(_) => Ok(refused("the server asks for input, which Oncely cannot give".into())),
+                Err(ServiceError::McpError(error)) if REFUSALS.contains(&error.code.0) => {
+                    Ok(refused(error.message.into()))
+                }
+                Err(error) => Err(error.into()),
             }
         };
-        let sent = tokio::time::timeout(
-            self.config.timeout,
-            connection.service.call_tool_once(serde_json::from_value(request)?),
-        );
-        let answer =
-            call.cancel.run_until_cancelled(sent).await.ok_or("it was cancelled before the server answered")?;
-        match answer.map_err(|_| format!("the server gave no answer within {:?}", self.config.timeout))? {
-            Ok(CallToolResponse::Complete(result)) => Ok(json!(result)),
-            Ok(CallToolResponse::Task(task)) => Ok(json!(task)),
-            Ok(_) => Ok(refused("the server asks for input, which Oncely cannot give".into())),
-            Err(ServiceError::McpError(error)) if REFUSALS.contains(&error.code.0) => Ok(refused(error.message.into())),
-            Err(error) => Err(error.into()),
+        let answer = call.cancel.run_until_cancelled(self.signed_in(attempt)).await;
+        match answer.ok_or("it was cancelled before the server answered")? {
+            Err(error) if error.is::<NotSent>() => {
+                Ok(refused(format!("the MCP server {} cannot be used: {error}", self.config.name)))
+            }
+            answer => answer,
         }
     }
 }
+
+/// The server is known not to have acted on a request.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct NotSent(String);
 
 fn output(result: &Value) -> Output {
     let part = |block: &Value| {

@@ -81,6 +81,10 @@ impl Audit {
         Self { key: key.map(String::from), ..Self::default() }
     }
 
+    pub(crate) fn as_json() -> Self {
+        Self { json: true, ..Self::default() }
+    }
+
     pub(super) fn run(mut self, home: &Home) -> Result<()> {
         self.path = self.path.map(|path| resolved(&locate(&home.cwd, &path)));
         let mut out = text::buffered_stdout();
