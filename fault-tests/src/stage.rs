@@ -76,6 +76,17 @@ impl Stage {
         fs::write(self.home().join("settings.json"), settings.to_string()).unwrap();
     }
 
+    /// Adds these fields to the provider in `models.json`.
+    pub fn configure_provider(&self, fields: Value) {
+        let path = self.home().join("models.json");
+        let mut models: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        models["providers"]["local"].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        // A running program must never see half of it.
+        fs::write(path.with_extension("new"), models.to_string())
+            .and_then(|()| fs::rename(path.with_extension("new"), path))
+            .unwrap();
+    }
+
     /// `$ONCELY_HOME`.
     pub fn home(&self) -> PathBuf {
         self.root.path().join("home")

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use redb::backends::InMemoryBackend;
 use redb::{BackendError, StorageBackend};
@@ -61,6 +61,8 @@ impl StorageBackend for Direct {
 pub(crate) struct Overlay {
     base: Arc<dyn StorageBackend>,
     changes: Mutex<Changes>,
+    /// Once set, all IO fails, which is the only way to keep redb from committing as it closes.
+    pub retired: Arc<AtomicBool>,
 }
 
 #[derive(Debug)]
@@ -74,7 +76,15 @@ struct Changes {
 impl Overlay {
     pub(crate) fn new(base: Arc<dyn StorageBackend>) -> Result<Self, BackendError> {
         let len = base.len()?;
-        Ok(Self { base, changes: Mutex::new(Changes { len, base_len: len, pages: HashMap::new() }) })
+        Ok(Self {
+            base,
+            retired: Arc::default(),
+            changes: Mutex::new(Changes { len, base_len: len, pages: HashMap::new() }),
+        })
+    }
+
+    fn changes(&self) -> io::Result<MutexGuard<'_, Changes>> {
+        if self.retired.load(Relaxed) { Err(io::ErrorKind::Other.into()) } else { Ok(self.changes.lock().unwrap()) }
     }
 
     fn read_base(&self, base_len: u64, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
@@ -100,7 +110,7 @@ impl StorageBackend for Overlay {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let changes = self.changes.lock().unwrap();
+        let changes = self.changes()?;
         if offset.saturating_add(out.len() as u64) > changes.len {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "a page lies past the end of the file").into());
         }
@@ -114,7 +124,7 @@ impl StorageBackend for Overlay {
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        let mut changes = self.changes.lock().unwrap();
+        let mut changes = self.changes()?;
         (changes.len, changes.base_len) = (len, changes.base_len.min(len));
         changes.pages.retain(|page, _| page * PAGE < len);
         Ok(())
@@ -125,7 +135,7 @@ impl StorageBackend for Overlay {
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        let mut changes = self.changes.lock().unwrap();
+        let mut changes = self.changes()?;
         for (page, in_page, in_buffer) in pieces(offset, data.len()) {
             let mut bytes = changes.pages.remove(&page).unwrap_or_default();
             if bytes.is_empty() {

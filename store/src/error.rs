@@ -81,20 +81,24 @@ impl<E: Into<redb::Error>> From<E> for Fault {
 
 /// Runs redb code. redb trusts the pages that it reads and can panic on a damaged one, so a panic is damage.
 pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
-    thread_local!(static GUARDED: Cell<bool> = const { Cell::new(false) });
+    // The number of panics so far, while this thread is in here.
+    thread_local!(static GUARDED: Cell<Option<u32>> = const { Cell::new(None) });
     static SILENCE: Once = Once::new();
     // The hook cannot be changed while unwinding, which is when a dropped store may get here.
     if !std::thread::panicking() {
         SILENCE.call_once(|| {
             let report = panic::take_hook();
-            panic::set_hook(Box::new(move |info| {
-                if !GUARDED.get() {
-                    report(info);
-                }
+            panic::set_hook(Box::new(move |info| match GUARDED.replace(GUARDED.get().map(|panics| panics + 1)) {
+                None => report(info),
+                // A panic while unwinding cannot be caught.
+                Some(1) => eprintln!(
+                    "a store is damaged: redb cannot parse one of its pages; verify the store, and salvage it"
+                ),
+                Some(_) => {}
             }));
         });
     }
-    let outer = GUARDED.replace(true);
+    let outer = GUARDED.replace(Some(0));
     let result = panic::catch_unwind(AssertUnwindSafe(work));
     GUARDED.set(outer);
     result.unwrap_or_else(|_| Err(Fault::structure("a page cannot be parsed")))

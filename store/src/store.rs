@@ -5,7 +5,6 @@ use std::thread::JoinHandle;
 
 use bytes::Bytes;
 
-use crate::disk::Overlay;
 use crate::error::{Fault, guarded};
 use crate::files::{self, Access};
 use crate::segment::{self, Mirror};
@@ -240,7 +239,7 @@ fn view(disk: &Disk, check: bool) -> Result<Tables, Fault> {
         }
         // A killed owner's last commit may be in the page cache only. A read-only mount has nothing to sync.
         disk.data.sync_data().ok();
-        let tables = Tables::open(Overlay::new(disk.data.clone())?, check)?;
+        let tables = Tables::view(disk.data.clone(), check)?;
         let meta = tables.meta()?;
         match Witness::read(&*disk.witness) {
             Some(witness) if witness.store == meta.id && witness.commits > meta.commits => {

@@ -3,12 +3,15 @@
 //! A stream's log is cut into chunks that each fill one page. A row per record would leave pages half empty.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, Table, TableDefinition};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::disk::Overlay;
 use crate::error::{Fault, guarded};
 use crate::journal::Queued;
 use crate::{Cursor, Damage, Digest, StreamId};
@@ -88,14 +91,23 @@ fn parse_head(key: &[u8], row: &[u8]) -> Result<Head, Fault> {
     unseal(key, row).ok_or_else(|| Fault::structure("a stream's head fails its checksum"))
 }
 
-pub(crate) struct Tables(Option<Database>);
+/// A database, and for a mere view of one its [`Overlay::retired`].
+pub(crate) struct Tables(Option<Database>, Arc<AtomicBool>);
 
 impl Tables {
     /// With `check`, redb verifies every page first.
     pub(crate) fn open(backend: impl StorageBackend, check: bool) -> Result<Self, Fault> {
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(check);
-        Ok(Self(Some(builder.create_with_backend(backend)?)))
+        Ok(Self(Some(builder.create_with_backend(backend)?), Arc::default()))
+    }
+
+    /// Opens `data` without ever writing to it.
+    pub(crate) fn view(data: Arc<dyn StorageBackend>, check: bool) -> Result<Self, Fault> {
+        let overlay = Overlay::new(data)?;
+        let (retired, mut tables) = (overlay.retired.clone(), Self::open(overlay, check)?);
+        tables.1 = retired;
+        Ok(tables)
     }
 
     fn database(&self) -> &Database {
@@ -218,7 +230,9 @@ fn append_log(chunks: &mut Table<&[u8], &[u8]>, stream: StreamId, mut at: u64, m
 
 impl Drop for Tables {
     /// Closing commits redb's allocator state, which reads pages too. If that fails, the next open repairs.
+    /// A view's pages are unchecked, and a damaged list of free pages makes redb panic twice, which aborts.
     fn drop(&mut self) {
+        self.1.store(true, Relaxed);
         guarded(|| Ok(self.0.take().map(Database::close))).ok();
     }
 }

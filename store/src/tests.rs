@@ -171,3 +171,45 @@ fn a_newer_format_is_refused_by_number() {
     transaction.commit().unwrap();
     assert!(matches!(Store::open(&path), Err(Error::NewerFormat { found: 2, .. })));
 }
+
+#[tokio::test]
+async fn no_flipped_bit_in_a_page_header_gives_a_reader_wrong_records_or_aborts_it() {
+    let (folder, path) = scratch();
+    let records = fill(&Store::create(&path), 6).await;
+    let (bytes, harmed) = (fs::read(&path).unwrap(), folder.path().join("harmed"));
+    fs::copy(files::witness_path(&path), files::witness_path(&harmed)).unwrap();
+    for (at, bit) in
+        (0..bytes.len()).filter(|at| at % 4096 < 12 && bytes[*at] != 0).flat_map(|at| (0..8).map(move |bit| (at, bit)))
+    {
+        let mut bytes = bytes.clone();
+        bytes[at] ^= 1 << bit;
+        fs::write(&harmed, bytes).unwrap();
+        let read = Store::read_only(&harmed).and_then(|store| store.heads().and_then(|_| read_all(&store, 7)));
+        assert!(read.is_err() || read.unwrap() == records, "byte {at}, bit {bit}");
+    }
+}
+
+type Shelf = std::sync::Arc<std::sync::Mutex<Vec<bytes::Bytes>>>;
+
+fn mirrored(shelf: &Shelf) -> Result<Store, Error> {
+    let (segments, shelf) = (shelf.lock().unwrap().clone(), shelf.clone());
+    let ship = move |number, segment: Vec<u8>| {
+        let mut shelf = shelf.lock().unwrap();
+        (number == shelf.len() as u64)
+            .then(|| shelf.push(segment.into()))
+            .ok_or(std::io::ErrorKind::AlreadyExists.into())
+    };
+    Store::mirrored("shelf", segments.into_iter().map(Ok), Box::new(ship))
+}
+
+#[tokio::test]
+async fn an_owner_that_was_replaced_commits_nothing_more() {
+    let shelf = Shelf::default();
+    let stale = mirrored(&shelf).unwrap();
+    let mut records = fill(&stale, 300).await;
+    records.extend(fill(&mirrored(&shelf).unwrap(), 1).await);
+    assert!(matches!(commit(&mut stale.journal(7).unwrap(), b"intent").await, Err(Error::Busy { .. })));
+    assert_eq!(read_all(&mirrored(&shelf).unwrap(), 7).unwrap(), records);
+    shelf.lock().unwrap().swap(3, 4);
+    assert!(mirrored(&shelf).is_err_and(|error| error.to_string().contains("segment 3 fails")));
+}

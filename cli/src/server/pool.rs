@@ -98,7 +98,7 @@ impl Pool {
     pub(super) async fn until_at_rest(&self, id: Uuid) {
         let slot = self.slot(id);
         let mut awake = slot.awake.subscribe();
-        while self.listing(id).is_ok_and(|listing| listing.is_unfinished()) {
+        while self.listing(id).is_ok_and(|listing| listing.is_unfinished()) && self.why_stuck(id).is_none() {
             let session = awake.borrow_and_update().as_ref().map(Controller::session);
             if let Some(session) = session
                 && session.rest().await.is_ok_and(|rest| matches!(rest.status, Status::Held(_) | Status::Ended(_)))
@@ -153,13 +153,13 @@ impl Pool {
             }
         };
         controller.close().await;
-        slot.awake.send_replace(None);
         let id = controller.header().id;
         if let Ok(Lull::Until(time)) = lull {
             self.alarms.lock().unwrap().insert((time, id));
             self.alarm_set.notify_one();
         }
         self.note_trouble(id, stuck.filter(|_| controller.assembly().is_none()));
+        slot.awake.send_replace(None);
     }
 
     fn note_trouble(&self, id: Uuid, why: Option<String>) {

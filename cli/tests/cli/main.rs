@@ -1,5 +1,6 @@
 //! The real binary, run as a user would run it.
 
+mod acp;
 mod audit;
 mod config;
 mod context;
@@ -11,6 +12,7 @@ mod mcp;
 mod plugins;
 mod rpc;
 mod search;
+mod server;
 mod terminal;
 mod undo;
 mod web;

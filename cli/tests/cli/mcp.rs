@@ -127,3 +127,59 @@ fn a_call_that_a_restarted_http_server_refuses_is_sent_once_more_in_a_new_sessio
         .count();
     assert_eq!((scratch.last_request().results(), calls), (vec!["went".into()], 2));
 }
+
+#[test]
+fn a_person_signs_in_once_and_the_token_is_refreshed_kept_private_and_masked() {
+    const TOKENS: [&str; 2] = ["first-4ccess-t0ken-0123456789", "second-4ccess-t0ken-0123456789"];
+    let server = ScriptedModel::start(|request| {
+        let (origin, body) =
+            (format!("http://{}", request.header("host").unwrap()), String::from_utf8_lossy(&request.body));
+        let message: Value = serde_json::from_str(&body).unwrap_or_default();
+        let json = |value: Value| Response::raw(value.to_string()).header("content-type", "application/json");
+        let reply = |result| Response::events([json!({"jsonrpc": "2.0", "id": message["id"], "result": result})]);
+        let token =
+            request.header("authorization").and_then(|value| TOKENS.iter().position(|token| value.ends_with(token)));
+        match (&*request.path, message["method"].as_str().unwrap_or_default(), token) {
+            ("/.well-known/oauth-authorization-server", ..) => {
+                json(json!({"issuer": origin, "code_challenge_methods_supported": ["S256"],
+                "authorization_endpoint": format!("{origin}/authorize"), "token_endpoint": format!("{origin}/token")}))
+            }
+            ("/token", ..) => json(
+                json!({"access_token": TOKENS[usize::from(body.contains("refresh_token"))], "token_type": "bearer", "refresh_token": "again"}),
+            ),
+            ("/v1", _, None) | ("/v1", "tools/call", Some(0)) => {
+                Response::raw("").status(401).header("www-authenticate", "Bearer")
+            }
+            ("/v1", "initialize", _) => reply(
+                json!({"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": {"name": "t", "version": "1"}}),
+            ),
+            ("/v1", "tools/list", _) => reply(json!({"tools": [{"name": "go", "inputSchema": {}}]})),
+            ("/v1", "tools/call", _) => reply(json!({"content": [{"type": "text", "text": "went"}]})),
+            ("/v1", method, _) => Response::raw("").status(if method.is_empty() { 405 } else { 202 }),
+            _ => Response::raw("").status(404),
+        }
+    });
+    let done = || Response::say("done");
+    let scratch = Scratch::new([
+        done(),
+        Response::call("mcp__web__go", json!({})),
+        done(),
+        bash("stat -c %a $ONCELY_HOME/oauth/*.json; cat $ONCELY_HOME/oauth/*.json"),
+        done(),
+    ]);
+    scratch.configure(
+        "mcp.json",
+        json!({"mcpServers": {"web": {"url": server.url(), "exposure": "direct", "oauth": {"clientId": "known"}}}}),
+    );
+    assert!(scratch.run(&["-p", "Alone."]).ok().err.contains("needs you to sign in"));
+    scratch.script(
+        "browser",
+        r#"[[ $1 =~ state=([^&]+).*%3A([0-9]+)%2Fcallback ]]
+echo "GET /callback?code=c&state=${BASH_REMATCH[1]} HTTP/1.1" > /dev/tcp/127.0.0.1/${BASH_REMATCH[2]}"#,
+    );
+    finish(scratch.command(&["-p", "Go."]).env("BROWSER", scratch.path("browser")).spawn().unwrap()).ok();
+    assert_eq!(scratch.last_request().results(), ["went"]);
+    assert_eq!(scratch.run(&["-p", "Look."]).ok().err, "");
+    let shown = scratch.last_request().results().remove(0);
+    assert!(shown.starts_with("600") && shown.contains("web-oauth") && !shown.contains("4ccess"), "{shown}");
+}

@@ -236,3 +236,31 @@ fn a_plugins_key_asks_a_question_sets_the_status_and_sends_a_prompt() {
     terminal.press("\x1bs").shows("→ production").press("st\r").shows("all done").shows("on staging");
     assert_eq!(scratch.last_request().user_messages(), ["Ship to staging."]);
 }
+
+#[test]
+fn attached_to_a_server_it_misses_nothing_across_a_kill_and_has_the_tree_commands() {
+    let scratch = Scratch::with(ScriptedModel::start(|request| {
+        match (&*request.user_messages().pop().unwrap(), request.results().len()) {
+            ("first", 0) => bash(WAITING),
+            (_, _) => Response::say(format!("heard {}", request.user_messages().join("+"))),
+        }
+    }));
+    let server = server::Server::start(&scratch, &["--ask", "bash"]);
+    let (address, mut terminal) = (server.address.clone(), Terminal::ready(&scratch, &["attach", &server.address]));
+    terminal.press("first\r").shows("Allow this call?").press("yes\r");
+    until(|| scratch.file("began").is_some());
+    drop(server);
+    terminal.shows("out of reach");
+    scratch.put("finish", "");
+    // Finished while no server runs, so that none of it can come as deltas.
+    scratch.run(&["resume", "--all"]).ok();
+    let server = server::Server::at(&scratch, &address, &[]);
+    terminal.shows("real").shows("heard first").idle().press("second\r").shows("heard first+second").idle();
+    terminal.press("/tree\r").shows("Go on from where?").press("user: second\r").shows("Take along").press("\r");
+    terminal.shows("Moved.").shows("> second").press("-b\r").shows("heard first+second-b").idle();
+    terminal.press("/fork\r").shows("Fork before").press("\r").shows("now a fork");
+    until(|| terminal.screen().trim_end().lines().rev().take(2).any(|line| line.contains("second-b")));
+    terminal.press("-c\r").shows("heard first+second-b-c").idle().press("/quit\r");
+    assert_eq!((terminal.ends_restored(), scratch.file("ledger").unwrap()), (0, "x\n".into()));
+    assert_eq!(server.ask("GET /v1/sessions", Value::Null)["total"], 2);
+}

@@ -97,10 +97,18 @@ async fn fulfil(_: Nothing, call: Call) -> Result<String, oncely_tools::ToolErro
     call.repeatable_step("report", |_| async { Ok(receipt) }).await
 }
 
+/// Waits for a signal that says how long to sleep, and then makes its request.
+async fn remind(_: Nothing, call: Call) -> Result<String, oncely_tools::ToolError> {
+    let delay = Duration::from_secs(call.signal("seconds").await?.parse()?);
+    call.sleep_until("delay", std::time::SystemTime::now() + delay).await?;
+    fulfil(Nothing {}, call).await
+}
+
 fn main() -> std::process::ExitCode {
     // SAFETY: there is no other thread yet.
     unsafe { std::env::set_var("FAULT_ENGINE", getpid().to_string()) };
-    let tools: [Arc<dyn Tool>; 4] = [
+    let tools: [Arc<dyn Tool>; 5] = [
+        Arc::new(FnTool::new("remind", "", remind).effect(Effect::Stepwise)),
         Arc::new(FnTool::new("fulfil", "", fulfil).effect(Effect::Stepwise)),
         Arc::new(FnTool::new("charge", "", request).effect(Effect::Keyed { lifetime: Duration::from_secs(3600) })),
         Arc::new(FnTool::new("ship", "", request).lookup(look_up)),

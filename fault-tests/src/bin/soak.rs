@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use clap::Parser;
 use oncely_fault_tests::stage::in_parallel;
-use oncely_fault_tests::{kill_points, long_run, random_kills, sim};
+use oncely_fault_tests::{cluster, crowd, kill_points, long_run, page, random_kills, sim};
 
 /// Scenarios per seed.
 const CASES: u32 = 200;
@@ -23,6 +23,18 @@ enum Soak {
     Kills { kills: usize, binary: PathBuf },
     /// Kill at every named point, and at every point of the recovery from each
     Points,
+    /// Many sessions at once: in this process, through BINARY's server, through its death, and by a PEER command
+    Crowd {
+        sessions: usize,
+        steps: usize,
+        binary: PathBuf,
+        #[arg(last = true)]
+        peer: Vec<String>,
+    },
+    /// Orders and failover on the cluster that the environment names, with a BINARY that has that feature
+    Cluster { sessions: usize, binary: PathBuf },
+    /// Use the web page of BINARY's server in Chromium
+    Page { binary: PathBuf },
     /// One run of this many steps with BINARY, under provider faults and kills
     Long {
         steps: usize,
@@ -73,6 +85,32 @@ fn main() -> ExitCode {
         Soak::Points => {
             let faulty = std::env::current_exe().expect("our own path").with_file_name("oncely-faulty");
             println!("{} kills at named points: every promise held", kill_points::visit_all(&faulty, true));
+        }
+        Soak::Crowd { sessions, steps, binary, peer } => {
+            let (binary, files) = (absolute(binary), rustix::process::getrlimit(rustix::process::Resource::Nofile));
+            rustix::process::setrlimit(
+                rustix::process::Resource::Nofile,
+                rustix::process::Rlimit { current: files.maximum, ..files },
+            )
+            .ok();
+            let rate = crowd::in_process(sessions, steps);
+            println!("in process: {rate:.0} steps/s, {:.0} MiB", crowd::peak_mib(std::process::id()).unwrap_or(0.0));
+            let (rate, memory) = crowd::through_http(&binary, sessions, steps);
+            println!("through HTTP: {rate:.0} steps/s, {memory:.0} MiB");
+            println!("killed: all moving again in {:.2?}, each effect once", crowd::killed(&binary, sessions, steps));
+            if !peer.is_empty() {
+                let theirs = crowd::by_peer(&peer, sessions, steps);
+                println!("peer: {theirs:.0} steps/s, so HTTP is at {:.1}x", rate / theirs);
+            }
+        }
+        Soak::Cluster { sessions, binary } => {
+            println!("orders are carried out once; a step takes {:.1} ms", cluster::orders(&absolute(binary.clone())));
+            let (finished, held) = cluster::failover(&absolute(binary), sessions);
+            println!("one worker killed and one frozen: {finished} sessions finished, {held} hold, no effect repeated");
+        }
+        Soak::Page { binary } => {
+            page::exercise(&absolute(binary));
+            println!("the page works");
         }
         Soak::Long { steps, kills, binary, keep } => {
             let figures = long_run::run(&absolute(binary), steps, kills);

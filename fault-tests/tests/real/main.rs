@@ -2,6 +2,7 @@
 
 mod damage;
 mod full_disk;
+mod hosted;
 mod kills;
 mod syncs;
 mod tool_authors;

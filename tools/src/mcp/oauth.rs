@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use rmcp::service::{ClientInitializeError, ServiceError};
 use rmcp::transport::auth::{
-    AuthClient, AuthorizationManager, AuthorizationRequest, AuthorizationSession, CredentialStore, OAuthClientConfig,
+    AuthClient, AuthError, AuthorizationManager, AuthorizationMetadata, AuthorizationRequest, AuthorizationSession,
+    CredentialStore, OAuthClientConfig,
 };
 use rmcp::transport::streamable_http_client::StreamableHttpError;
 use serde::Deserialize;
@@ -79,6 +80,9 @@ impl Authority {
     async fn manager(url: &str, settings: &OAuth) -> Result<AuthorizationManager, ToolError> {
         let (mut manager, file) = (AuthorizationManager::new(url).await?, TokenFile(settings.file.clone()));
         manager.set_credential_store(file.clone());
+        if file.load().await?.is_some() {
+            discover(&mut manager, url, None).await?;
+        }
         if manager.initialize_from_store().await?
             && let Some(secret) = settings.client_secret.clone().or(file.client_secret())
         {
@@ -92,8 +96,7 @@ impl Authority {
         let (mut current, file) = (self.client.auth_manager.lock().await, TokenFile(self.settings.file.clone()));
         let mut manager = AuthorizationManager::new(&self.url).await?;
         manager.set_credential_store(file.clone());
-        let metadata = manager.resolve_metadata_from_challenge(Some(challenge)).await?.metadata;
-        manager.set_metadata(metadata.clone());
+        let metadata = discover(&mut manager, &self.url, Some(challenge)).await?;
         let mut scopes: Vec<_> = self.settings.scope.split_whitespace().map(String::from).collect();
         if scopes.is_empty() || challenge.contains("insufficient_scope") {
             scopes.extend(manager.select_initial_scopes(&[]).await);
@@ -145,6 +148,27 @@ impl Authority {
         session.handle_callback_url(&format!("{origin}{path}")).await?;
         Ok(())
     }
+}
+
+async fn discover(
+    manager: &mut AuthorizationManager,
+    url: &str,
+    challenge: Option<&str>,
+) -> Result<AuthorizationMetadata, ToolError> {
+    let server = reqwest::Url::parse(url)?;
+    let is_own = |issuer: &String| reqwest::Url::parse(issuer).is_ok_and(|issuer| issuer.origin() == server.origin());
+    let metadata: AuthorizationMetadata = match manager.resolve_metadata_from_challenge(challenge).await {
+        // Protocol 2025-03-26 puts the document at the server's root, wherever on that server the issuer is.
+        Err(AuthError::AuthorizationServerMismatch { expected_issuer, received_issuer })
+            if is_own(&expected_issuer) && is_own(&received_issuer) =>
+        {
+            let request = net::client([url])?.build()?.get(server.join("/.well-known/oauth-authorization-server")?);
+            serde_json::from_slice(&request.timeout(SIGN_IN_PATIENCE).send().await?.bytes().await?)?
+        }
+        resolved => resolved?.metadata,
+    };
+    manager.set_metadata(metadata.clone());
+    Ok(metadata)
 }
 
 /// The path and query that the browser comes back with.
