@@ -257,10 +257,9 @@ fn attached_to_a_server_it_misses_nothing_across_a_kill_and_has_the_tree_command
     let server = server::Server::at(&scratch, &address, &[]);
     terminal.shows("real").shows("heard first").idle().press("second\r").shows("heard first+second").idle();
     terminal.press("/tree\r").shows("Go on from where?").press("user: second\r").shows("Take along").press("\r");
-    terminal.shows("Moved.").shows("> second").press("-b\r").shows("heard first+second-b").idle();
+    terminal.shows("Moved.").shows("> second\nscripted").press("-b\r").shows("heard first+second-b").idle();
     terminal.press("/fork\r").shows("Fork before").press("\r").shows("now a fork");
-    until(|| terminal.screen().trim_end().lines().rev().take(2).any(|line| line.contains("second-b")));
-    terminal.press("-c\r").shows("heard first+second-b-c").idle().press("/quit\r");
+    terminal.shows("> second-b\nscripted").press("-c\r").shows("heard first+second-b-c").idle().press("/quit\r");
     assert_eq!((terminal.ends_restored(), scratch.file("ledger").unwrap()), (0, "x\n".into()));
     assert_eq!(server.ask("GET /v1/sessions", Value::Null)["total"], 2);
 }
