@@ -46,6 +46,7 @@ pub(crate) struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub(crate) enum Command {
     /// Go on with an interrupted run, or print a finished run's answer
     Resume(resume::Resume),

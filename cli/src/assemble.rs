@@ -196,9 +196,9 @@ async fn equip(
     servers.add_secrets(&mut secrets);
     web.brave_key = web.brave_key.map(|key| values::resolve(&key, &Default::default(), "web.braveKey")).transpose()?;
     web.brave_key.iter().filter(|key| Secrets::looks_real(key)).for_each(|key| secrets.add("brave-key", key));
-    let environment = environment::environment(home, secrets, settings, launch, past)?;
+    let mut environment = environment::environment(home, secrets, settings, launch, past)?;
     let (mut equipment, mut tools) =
-        (servers.connect(&environment).await, tools(home, settings, launch, past, &environment)?);
+        (servers.connect(&mut environment).await, tools(home, settings, launch, past, &environment)?);
     tools.extend(web.tools().into_iter().chain(home.tools.iter().cloned()));
     for (plugin, tool) in plugins.iter().flat_map(|plugin| plugin.tools().map(move |tool| (plugin, tool))) {
         match &tool.spec().name {

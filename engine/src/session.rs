@@ -133,7 +133,8 @@ impl Session {
         condition: Option<Condition>,
         work: impl FnOnce(&mut Driver) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (reply, replied) = oneshot::channel();
+        let ((reply, replied), waiting) = (oneshot::channel(), Arc::new(()));
+        let wanted = Arc::downgrade(&waiting);
         let command: Callback = Box::new(move |driver| match driver {
             Ok(driver) => {
                 let result = work(driver);
@@ -143,7 +144,7 @@ impl Session {
         });
         let command: Callback = if let Some(condition) = condition {
             Box::new(move |driver| match driver {
-                Ok(driver) => driver.when(condition, command),
+                Ok(driver) => driver.when(condition, command, wanted),
                 Err(error) => command(Err(error)),
             })
         } else {

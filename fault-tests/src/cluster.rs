@@ -81,6 +81,14 @@ pub fn orders(program: &Path) -> f64 {
         assert_eq!((expect(0, &stage, &pay).out, stage.file("ledger")), ("heard Pay.\n".into(), "paid\n".into()));
     }
     expect(0, &stage, &["verify", "cluster:pay"]);
+    expect(2, &stage, &["--session-id", "cluster:pay", "--model", "none", "-p", "Other."]);
+    if let Ok(segments) = std::fs::read_dir(Path::new(&std::env::var_os("ONCELY_JOURNAL").unwrap()).join("pay/journal"))
+    {
+        let last = segments.map(|segment| segment.unwrap().path()).max().unwrap();
+        std::fs::rename(&last, stage.work("lost")).unwrap();
+        [&pay[..], &["audit", "cluster:pay"]].iter().for_each(|args| drop(expect(6, &stage, args)));
+        std::fs::rename(stage.work("lost"), last).unwrap();
+    }
     for name in ["cluster:aborted", "cluster:steered"] {
         expect(0, &stage, &["--session-id", name, "--detach", "-p", "Wait."]);
         until(|| std::fs::remove_file(stage.work("began")).is_ok());

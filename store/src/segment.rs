@@ -49,7 +49,7 @@ impl Mirror {
     }
 }
 
-pub(crate) fn decode(number: u64, segment: &[u8]) -> Result<impl Iterator<Item = Queued>, Fault> {
+pub(crate) fn decode(number: u64, segment: &[u8]) -> Result<impl Iterator<Item = Queued> + use<>, Fault> {
     let pieces: Vec<Piece> = unseal(&number.to_be_bytes(), segment)
         .ok_or_else(|| Fault::structure(format_args!("segment {number} fails its checksum")))?;
     Ok(pieces.into_iter().map(|Piece { stream, cursor, log, blobs, note }| {

@@ -76,10 +76,8 @@ impl Store {
         let scratch = files::scratch().map_err(|error| Fault::Io(error).at(&shared.path))?;
         let mut writer = Writer::new(shared.clone(), Origin::Scratch(scratch));
         for bytes in segments {
-            let restore = |bytes: Bytes| {
-                Ok(segment::decode(next, &bytes)?.for_each(|queued| shared.enqueue(queued, Urgency::Soon)))
-            };
-            bytes.map_err(Fault::Io).and_then(restore).map_err(|fault| fault.at(&shared.path))?;
+            let pieces = bytes.map_err(Fault::Io).and_then(|bytes| segment::decode(next, &bytes));
+            pieces.map_err(|fault| fault.at(&shared.path))?.for_each(|queued| shared.enqueue(queued, Urgency::Soon));
             next += 1;
             if next.is_multiple_of(RESTORED_AT_ONCE) {
                 writer.commit_queued();

@@ -70,6 +70,8 @@ mod keeper {
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     };
 
+    use rustix::process::{Pid, WaitId, WaitIdOptions};
+
     /// Set in a process that is to be a keeper.
     pub(crate) const KEEPER_VARIABLE: &str = "ONCELY_KEEPER";
 
@@ -103,6 +105,21 @@ mod keeper {
         // SAFETY: `setsid` is async-signal-safe, and the closure neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         command.spawn()
+    }
+
+    /// A descriptor that becomes readable when the child `pid` has exited, and leaves it unreaped.
+    pub(crate) fn exit_notice(pid: Pid) -> io::Result<OwnedFd> {
+        #[cfg(target_os = "linux")]
+        if let Ok(notice) = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()) {
+            return Ok(notice);
+        }
+        let (notice, alive) = io::pipe()?;
+        std::thread::Builder::new().spawn(move || {
+            let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::Pid(pid), exited)).ok();
+            drop(alive);
+        })?;
+        Ok(notice.into())
     }
 
     /// When process `pid` started, in clock ticks since boot. With the boot id it tells a process from its pid's heirs.

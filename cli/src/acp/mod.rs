@@ -5,6 +5,7 @@ mod updates;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use serde::Deserialize;
@@ -39,6 +40,8 @@ struct Open {
     controller: Controller,
     /// Held for the length of a prompt.
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// For a cancel that comes while the prompt is not yet a run.
+    cancelled: Arc<AtomicBool>,
 }
 
 #[derive(Deserialize)]
@@ -98,9 +101,7 @@ impl Agent {
             Some("session/new" | "session/load") => self.open(params).await,
             Some("session/list") => self.list(params).await,
             Some("session/prompt") => self.prompt(params).await,
-            Some("session/cancel") => {
-                async { self.session(params)?.controller.command(&json!({"type": "abort"})).await }.await
-            }
+            Some("session/cancel") => self.cancel(params).await,
             Some(_) if id.is_null() => return,
             Some(other) => return refuse(id, NO_METHOD, format_args!("Oncely has no method {other}")),
         };
@@ -165,7 +166,7 @@ impl Agent {
         // The editor may load this id later, even if it never sends a prompt.
         controller.session().keep_rules().await?;
         controller.listen();
-        let open = Open { controller: controller.clone(), turn: Arc::default() };
+        let open = Open { controller: controller.clone(), turn: Arc::default(), cancelled: Arc::default() };
         self.sessions.lock().unwrap().insert(wanted.unwrap_or(controller.header().id.to_string()), open);
         Ok(controller)
     }

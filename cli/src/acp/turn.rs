@@ -1,5 +1,7 @@
 //! One prompt, from the editor's request to its answer.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use oncely_engine::{End, Rest, Status};
 use serde_json::{Value, json};
 
@@ -11,10 +13,14 @@ use crate::{Error, Result, headless, progress};
 
 impl Agent {
     pub(super) async fn prompt(&self, params: &Value) -> Result<Value> {
-        let Open { controller, turn } = self.session(params)?;
+        let Open { controller, turn, cancelled } = self.session(params)?;
         let _turn = turn.try_lock().map_err(|_| Error::Busy("a prompt is under way; cancel it first".into()))?;
+        cancelled.store(false, SeqCst);
         let (mut events, mut updates) = (controller.follow().await?, Updates::of(&controller));
         let sent = controller.command(&command_for(&params["prompt"])).await?;
+        if cancelled.load(SeqCst) {
+            self.cancel(params).await?;
+        }
         if sent["disposition"] == "handled" {
             updates.say(sent["answer"]["say"].as_str().unwrap_or_default());
             return Ok(json!({"stopReason": "end_turn"}));
@@ -34,6 +40,12 @@ impl Agent {
         };
         controller.session().mark_delivered().await?;
         Ok(json!({"stopReason": reason}))
+    }
+
+    pub(super) async fn cancel(&self, params: &Value) -> Result<Value> {
+        let Open { controller, cancelled, .. } = self.session(params)?;
+        cancelled.store(true, SeqCst);
+        controller.command(&json!({"type": "abort"})).await
     }
 
     /// Says whether the session has moved on.

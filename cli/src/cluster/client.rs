@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use temporalio_client::{WorkflowGetResultOptions, WorkflowStartOptions};
 
 use super::shelf::{ORDERS, RECEIPTS, Shelf, Shelves};
-use super::worker::{Order, Receipt};
+use super::worker::{Order, Receipt, order_at};
 use super::workflow::OncelySession;
 use super::{connect, failed, task_queue};
 use crate::args::RunFlags;
@@ -20,7 +20,6 @@ const RECEIPT_POLL: Duration = Duration::from_millis(100);
 /// How many polls go by before the user is told that no worker answers.
 const QUIET_POLLS: u32 = 100;
 
-#[derive(PartialEq)]
 enum Until {
     Stored,
     CarriedOut,
@@ -51,8 +50,8 @@ pub(crate) async fn run(home: Home, name: &str, submission: Option<Submission>, 
     if let Some((provider, model)) = run.launch.provider.as_ref().zip(run.launch.model.as_ref()) {
         flags["model"] = format!("{provider}/{model}").into();
     }
-    // No worker can know whether an answer reached us, so the same prompt is always the same task.
-    let key = submission.as_ref().map(|it| it.request_id.clone().unwrap_or_else(|| it.origin().digest.to_string()));
+    let key = submission.as_ref().map(|submission| request_id(&shelf, submission));
+    let key = futures_util::future::OptionFuture::from(key).await.transpose()?;
     let order = match submission {
         Some(_) if home.cwd.to_str().is_none() => {
             return Err(Error::Usage("a shared workspace needs a path in UTF-8".into()));
@@ -76,9 +75,27 @@ pub(crate) async fn run(home: Home, name: &str, submission: Option<Submission>, 
     headless::verdict(&controller, &rest).await
 }
 
+/// No worker can know whether an answer reached us, so the newest prompt again is always a retry.
+async fn request_id(shelf: &Shelf, submission: &Submission) -> Result<String> {
+    if let Some(given) = &submission.request_id {
+        return Ok(given.clone());
+    }
+    let orders = shelf.count(ORDERS)?;
+    for number in (0..orders).rev() {
+        match order_at(shelf, number).await? {
+            Some(Order::Submit { messages, request_id: Some(id), .. }) if messages == submission.messages => {
+                return Ok(id);
+            }
+            Some(Order::Submit { .. }) => break,
+            _ => {}
+        }
+    }
+    Ok(format!("{orders}-{}", submission.origin().digest))
+}
+
 async fn give(shelf: &Shelf, order: Order, until: Until) -> Result<()> {
     let (client, mut number) = (connect().await?, shelf.count(ORDERS)?);
-    match (&order, shelf.get(ORDERS, 0).await?.and_then(|first| serde_json::from_slice(&first).ok())) {
+    match (&order, order_at(shelf, 0).await?) {
         (Order::Submit { cwd, .. }, Some(Order::Submit { cwd: first, .. })) if *cwd != first => {
             return Err(Error::Usage(format!(
                 "{} works in {}; go there, or choose another name",
@@ -111,18 +128,32 @@ async fn give(shelf: &Shelf, order: Order, until: Until) -> Result<()> {
             shelf.handle()
         ))
     })?;
-    for polls in (0..).take_while(|_| until != Until::Stored) {
+    let at_rest = async {
+        let Err(error) = workflow.get_result(WorkflowGetResultOptions::default()).await else { return Ok(()) };
+        // Only damage fails the workflow, and reading the journal names it.
+        shelf.store(shelf.handle().into()).and(Err(failed(error)))
+    };
+    match until {
+        Until::Stored => Ok(()),
+        Until::AtRest => tokio::try_join!(receipt(shelf, number), at_rest).map(drop),
+        Until::CarriedOut => tokio::select! {
+            received = receipt(shelf, number) => received,
+            Err(error) = at_rest => Err(error),
+        },
+    }
+}
+
+async fn receipt(shelf: &Shelf, number: u64) -> Result<()> {
+    for polls in 0.. {
         if let Some(receipt) = shelf.get(RECEIPTS, number).await? {
             let refusal = serde_json::from_slice::<Receipt>(&receipt).unwrap_or_default().refusal;
-            refusal.map_or(Ok(()), |(code, why)| Err(Error::with_code(code, why)))?;
-            break;
+            return refusal.map_or(Ok(()), |(code, why)| Err(Error::with_code(code, why)));
         } else if polls == QUIET_POLLS {
-            text::say("no worker has taken it yet; it stays stored if you stop waiting");
+            text::say(
+                "no worker has taken it yet, and their logs say if one cannot; it stays stored if you stop waiting",
+            );
         }
         tokio::time::sleep(RECEIPT_POLL).await;
-    }
-    if until == Until::AtRest {
-        workflow.get_result(WorkflowGetResultOptions::default()).await.map_err(failed)?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
-use oncely_engine::store::Ship;
+use oncely_engine::store::{self, Ship};
 use oncely_engine::{Store, Uuid, id_from};
 use tokio::runtime::{Builder, Runtime};
 
@@ -21,6 +21,8 @@ use super::variable;
 use crate::{Error, Result};
 
 const JOURNAL: &str = "journal";
+/// Empty objects, each of which says that the segment with its number once existed.
+const MARKS: &str = "marks";
 pub(super) const ORDERS: &str = "orders";
 /// What became of the order with the same number.
 pub(super) const RECEIPTS: &str = "receipts";
@@ -172,7 +174,8 @@ impl Shelf {
 
     /// The session's store, with its spool beside `path`. A commit is the next segment, unless a rival made that first.
     pub(super) fn store(&self, path: PathBuf) -> Result<Store> {
-        let count = self.segments.fetch_max(self.count(JOURNAL)?, Relaxed).max(self.segments.load(Relaxed));
+        let count = self.count(MARKS)?.max(self.count(JOURNAL)?).max(self.segments.load(Relaxed));
+        self.segments.store(count, Relaxed);
         let fetch = |from: u64| {
             wait(join_all((from..count.min(from + FETCHED_AT_ONCE)).map(|number| self.fetch(JOURNAL, number))))
         };
@@ -180,7 +183,20 @@ impl Shelf {
         let ship: Ship = Box::new(move |number, segment| {
             wait(shelf.put(JOURNAL, number, segment)).map(|()| shelf.segments.store(number + 1, Relaxed))
         });
-        Store::mirrored(path, (0..count).step_by(FETCHED_AT_ONCE as usize).flat_map(fetch), ship)
-            .map_err(|error| Error::Damaged(format!("the shipped journal is not whole, or cannot be read: {error}")))
+        let segments = (0..count).step_by(FETCHED_AT_ONCE as usize).flat_map(fetch);
+        Store::mirrored(path, segments, ship).map_err(|error| match &error {
+            store::Error::Io { source, .. } if source.kind() != io::ErrorKind::NotFound => {
+                Error::Failed(error.to_string())
+            }
+            _ => Error::Damaged(format!("the shipped journal is damaged: {error}. Put its objects back from a backup")),
+        })
+    }
+
+    /// Notes how long the journal is, so that the loss of its end cannot pass for a shorter history.
+    pub(super) async fn mark(&self) -> Result<()> {
+        match self.segments.load(Relaxed).checked_sub(1) {
+            Some(last) => self.create(MARKS, last, Vec::new()).await.map(drop),
+            None => Ok(()),
+        }
     }
 }

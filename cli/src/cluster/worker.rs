@@ -12,7 +12,7 @@ use serde_json::Value;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
-use temporalio_sdk::{Runtime, Worker, WorkerOptions};
+use temporalio_sdk::{ApplicationFailure, Runtime, Worker, WorkerOptions};
 
 use super::shelf::{ORDERS, RECEIPTS, Shelf, Shelves};
 use super::workflow::OncelySession;
@@ -118,11 +118,14 @@ impl Driver {
             driven = self.take_up(&shelf, &context) => driven,
             () = beat => Err(Error::Failed("a heartbeat cannot be sent".into())),
         };
-        Ok(driven.inspect_err(|error| text::say(format_args!("{}: {error}", shelf.handle())))?)
+        match driven.inspect_err(|error| text::say(format_args!("{}: {error}", shelf.handle()))) {
+            Err(error @ Error::Damaged(_)) => Err(ApplicationFailure::non_retryable(error).into()),
+            driven => Ok(driven?),
+        }
     }
 }
 
-async fn order_at(shelf: &Shelf, number: u64) -> Result<Option<Order>> {
+pub(super) async fn order_at(shelf: &Shelf, number: u64) -> Result<Option<Order>> {
     let unreadable =
         |error| Error::Damaged(format!("order {number} cannot be read ({error}); a later version may have written it"));
     shelf.get(ORDERS, number).await?.map(|order| serde_json::from_slice(&order).map_err(unreadable)).transpose()
@@ -147,6 +150,7 @@ impl Receipt {
 
     /// Gives the number of the next order.
     async fn publish(&self, shelf: &Shelf) -> Result<u64> {
+        shelf.mark().await?;
         shelf.create(RECEIPTS, self.number, self.text().into()).await.map(|_| self.number + 1)
     }
 }
@@ -175,7 +179,9 @@ impl Driver {
             Some(oncely_engine::store::Error::Busy { .. }) => {
                 Err(Error::Busy("another worker has taken it over".into()))
             }
-            _ => result,
+            // Storage that is out of reach is no damage.
+            Some(error) => Err(Error::Failed(error.to_string())),
+            None => shelf.mark().await.and(result),
         }
     }
 
@@ -183,9 +189,14 @@ impl Driver {
         let (mut standing, woken) = (controller.standing().await?, controller.wake(&self.flags).await);
         loop {
             while let Some(order) = order_at(shelf, next).await? {
-                let mut receipt = Receipt { number: next, refusal: None };
+                let (mut receipt, needs_agent) =
+                    (Receipt { number: next, refusal: None }, matches!(order, Order::Submit { .. }));
                 // In the order's own transaction, so that no crash has it carried out twice.
                 let recorded = self.carry_out(&controller.recording(DONE, receipt.text()), order).await;
+                // The fault is this worker's and not the order's, so another may do better.
+                if recorded.is_err() && woken.is_err() && controller.assembly().is_none() && needs_agent {
+                    return recorded.map(|_| None);
+                }
                 if !matches!(recorded, Ok(true)) {
                     receipt.refusal = recorded.err().map(|error| (error.code().into(), error.to_string()));
                     controller.session().record(DONE, receipt.text()).await?;
@@ -194,10 +205,10 @@ impl Driver {
             }
             // An order that comes after this look also signals the workflow, which then starts us again.
             let Ok(lull) = tokio::time::timeout(PULSE, controller.session().lull()).await else { continue };
-            lull?;
+            controller.announce(&mut standing).await?;
             let is_stuck =
                 controller.assembly().is_none() && controller.read(|state| state.listing().is_unfinished()).await?;
-            return match controller.lull(&mut standing).await? {
+            return match lull? {
                 _ if is_stuck => woken.map(|()| None),
                 Lull::Input => Ok(None),
                 Lull::Until(time) => Ok(Some(time)),

@@ -101,7 +101,8 @@ enum Command {
     },
     GetOutline,
     ListSessions,
-    PluginCommand {
+    #[serde(rename = "plugin_command")]
+    OfPlugin {
         name: String,
         args: String,
         answers: Vec<String>,
@@ -284,7 +285,7 @@ impl Controller {
             Signal { name, payload } => Ok(session.signal(name, payload).await.map(nothing)?),
             GetOutline => self.reader().await?.as_ref().map_or(Ok(json!({"nodes": []})), crate::tree::outline),
             ListSessions => self.others(),
-            PluginCommand { name, args, answers } => {
+            OfPlugin { name, args, answers } => {
                 match self.assembly().as_ref().and_then(|known| known.plugin_with(&name)) {
                     Some(plugin) => plugin.command(&name, &args, &answers).await,
                     None => Err(Error::Usage(format!("no plugin has the command /{name}"))),

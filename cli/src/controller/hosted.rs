@@ -1,6 +1,6 @@
 //! A session that a server or a worker takes up when it has work, and lets go of when it only waits.
 
-use oncely_engine::{Lull, Seq, State, Status};
+use oncely_engine::{Seq, State, Status};
 
 use super::Controller;
 use crate::args::Launch;
@@ -38,9 +38,8 @@ impl Controller {
         Ok(())
     }
 
-    /// Waits for a lull, and runs the notify command if the session stands elsewhere than `before`.
-    pub(crate) async fn lull(&self, before: &mut Standing) -> Result<Lull> {
-        let lull = self.session().lull().await?;
+    /// Runs the notify command if the session stands elsewhere than `before`.
+    pub(crate) async fn announce(&self, before: &mut Standing) -> Result<()> {
         let now = self.standing().await?;
         let is_news = *before != now && matches!(now.1, Status::Held(_) | Status::Ended(_));
         if is_news && self.assembly().is_some_and(|assembly| assembly.notify.is_some()) {
@@ -49,6 +48,6 @@ impl Controller {
             tokio::task::spawn_blocking(move || headless::notify(&controller, &verdict, Some(&rest))).await.ok();
         }
         *before = now;
-        Ok(lull)
+        Ok(())
     }
 }

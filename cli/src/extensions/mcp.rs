@@ -123,14 +123,13 @@ impl Servers {
         }
         for (name, _, transport) in &self.0 {
             if let Ok(Transport::Http { oauth: Some(oauth), .. }) = transport {
-                let real = oauth.secrets().into_iter().filter(|secret| Secrets::looks_real(secret));
-                real.for_each(|secret| secrets.add(&format!("{name}-oauth"), &secret));
+                oauth.add_secrets(name, secrets);
             }
         }
     }
 
     /// A server that cannot be reached is named and left out.
-    pub(crate) async fn connect(self, environment: &Environment) -> Tools {
+    pub(crate) async fn connect(self, environment: &mut Environment) -> Tools {
         let (mut found, mut connecting, mut sources) = (Tools::default(), Vec::new(), Vec::new());
         for (name, entry, transport) in self.0 {
             let timeout =
@@ -143,7 +142,8 @@ impl Servers {
                 timeout,
                 discover,
                 accepts_defaults: entry.elicitation == Elicitation::Defaults,
-                environment: environment.clone(),
+                // Without the secrets, a change of which needs no new connection.
+                environment: Environment { secrets: Secrets::default(), ..environment.clone() },
             });
             found
                 .warnings
@@ -160,6 +160,10 @@ impl Servers {
                     continue;
                 }
             };
+            // Connecting may have brought new ones.
+            if let Transport::Http { oauth: Some(oauth), .. } = &server.config.transport {
+                oauth.add_secrets(&name, &mut environment.secrets);
+            }
             let effect = |tool: &str| match for_tool(&entry.effects, tool)? {
                 Declared::ReadOnly => Some(Effect::ReadOnly),
                 Declared::KeyedSeconds(seconds) => Some(Effect::Keyed { lifetime: Duration::from_secs(seconds) }),

@@ -1,6 +1,5 @@
 //! Who may ask what: tokens, and the checks that keep other web pages out.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,6 +10,7 @@ use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use oncely_engine::Uuid;
+use oncely_tools::net::{address, is_loopback};
 
 use super::problem::Problem;
 use crate::config::{Home, read_text, write_private};
@@ -33,14 +33,6 @@ pub(super) struct MayWrite(pub bool);
 
 pub(crate) fn token_path(home: &Home) -> PathBuf {
     home.folder.join("server/token")
-}
-
-fn address(host: &str) -> Option<IpAddr> {
-    host.trim_matches(['[', ']']).parse().ok()
-}
-
-pub(crate) fn is_loopback(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost") || address(host).is_some_and(|address| address.is_loopback())
 }
 
 fn token_in(path: PathBuf) -> Result<String> {

@@ -22,7 +22,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub(crate) use self::events::KEEP_ALIVE;
 use self::guard::Guard;
-pub(crate) use self::guard::{is_loopback, token_path};
+pub(crate) use self::guard::token_path;
 use self::pool::Pool;
 use crate::args::Launch;
 use crate::config::Home;

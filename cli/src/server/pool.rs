@@ -119,15 +119,16 @@ impl Pool {
     async fn lease_with(self: Arc<Self>, header: Header, room: Option<OwnedSemaphorePermit>) -> Result<Lease, Problem> {
         let (slot, id) = (self.slot(header.id), header.id);
         let _turn = slot.turn.lock().await;
-        slot.leases_given.fetch_add(1, SeqCst);
+        // In this order, `tend` cannot see the count and miss the lease.
+        let (held, _) = (slot.leases.subscribe(), slot.leases_given.fetch_add(1, SeqCst));
         if let Some(controller) = &*slot.awake.borrow() {
-            return Ok(Lease(controller.clone(), slot.leases.subscribe()));
+            return Ok(Lease(controller.clone(), held));
         }
         refuse_sub_agent(&header, &self.store)?;
         let room = room.or_else(|| self.room.clone().try_acquire_owned().ok());
         let room = room.ok_or_else(|| Problem::full(self.max_sessions))?;
         let controller = Controller::open(self.home.clone(), Target::Guest(self.store.clone(), header), None).await?;
-        let (standing, lease) = (controller.standing().await?, Lease(controller.clone(), slot.leases.subscribe()));
+        let (standing, lease) = (controller.standing().await?, Lease(controller.clone(), held));
         self.stuck.lock().unwrap().remove(&id);
         let stuck = controller.wake(&self.flags).await.err().map(|error| error.to_string());
         slot.awake.send_replace(Some(controller.clone()));
@@ -147,7 +148,9 @@ impl Pool {
         let (lull, _turn) = loop {
             let given = slot.leases_given.load(SeqCst);
             slot.leases.closed().await;
-            let (lull, turn) = (controller.lull(&mut standing).await, slot.turn.lock().await);
+            let lull = controller.session().lull().await;
+            controller.announce(&mut standing).await.ok();
+            let turn = slot.turn.lock().await;
             if lull.is_err() || (slot.leases_given.load(SeqCst) == given && slot.leases.is_closed()) {
                 break (lull, turn);
             }

@@ -52,7 +52,7 @@ impl Attach {
         let spelled = if self.url.contains("://") { self.url.clone() } else { format!("http://{}", self.url) };
         let url =
             Url::parse(&spelled).map_err(|error| Error::Usage(format!("`{}` is no address: {error}", self.url)))?;
-        let is_local = url.host_str().is_some_and(server::is_loopback);
+        let is_local = url.host_str().is_some_and(net::is_loopback);
         if !is_local && url.scheme() != "https" {
             return Err(Error::Usage(
                 "a server on another machine needs https, or the token would travel in the open".into(),

@@ -125,3 +125,15 @@ fn an_editor_that_allows_everything_settles_no_doubt() {
     });
     assert!(error.message.contains("is held") && scratch.file("ledger").unwrap() == "x\n", "{error:?}");
 }
+
+#[test]
+fn a_cancel_that_comes_before_the_run_has_begun_still_stops_it() {
+    let scratch = Scratch::new([Response::say("late").stall_after(0)]);
+    let (reason, _) = as_editor(&scratch, &[], async |editor| {
+        let session = editor.send_request(NewSessionRequest::new(scratch.path(""))).block_task().await?.session_id;
+        let answer = editor.send_request(prompt(&session, "Go."));
+        editor.send_notification(CancelNotification::new(session))?;
+        Ok(answer.block_task().await?.stop_reason)
+    });
+    assert_eq!(reason, StopReason::Cancelled);
+}

@@ -177,7 +177,9 @@ impl Calls {
 
     /// Clears away the evidence of attempts that were prepared and never committed.
     pub(super) fn sweep_spool(&self) {
-        std::fs::remove_dir_all(&self.spool).ok();
+        // A rival may have begun the next run there.
+        let sweep = if self.agent.environment.has_rivals { std::fs::remove_dir } else { std::fs::remove_dir_all };
+        sweep(&self.spool).ok();
     }
 
     pub(super) fn interrupt(&mut self, id: CallId) {

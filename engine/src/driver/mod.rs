@@ -7,7 +7,7 @@ mod stream;
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use oncely_store::{Batch, Cursor, Journal, Store, Synced, Urgency};
 use oncely_tools::points::Point;
@@ -53,7 +53,8 @@ pub(crate) struct Driver {
     /// Each waits for its record to be on disk. One queue keeps events, releases and effects in order.
     deferred: VecDeque<(Seq, Deferred)>,
     events: Option<broadcast::Sender<Event>>,
-    waiters: Vec<(Condition, Callback)>,
+    /// Each is dropped once whoever waits has let go of the other end of its `Weak`.
+    waiters: Vec<(Condition, Callback, Weak<()>)>,
     was_idle: bool,
     listed: Option<(Status, usize)>,
     checkpointed: u64,
@@ -110,7 +111,7 @@ impl Driver {
             Deferred::Durable(_) | Deferred::Event(_) | Deferred::Reach(_) | Deferred::Nothing => None,
         });
         waiting
-            .chain(waiters.into_iter().map(|(_, callback)| callback))
+            .chain(waiters.into_iter().map(|(_, callback, _)| callback))
             .for_each(|callback| callback(Err(error.clone())));
         while let Some(command) = commands.recv().await {
             command(Err(error.clone()));
@@ -330,8 +331,9 @@ impl Driver {
     }
 
     /// Calls back, before any commit is awaited, once `condition` holds.
-    pub(crate) fn when(&mut self, condition: Condition, callback: Callback) {
-        self.waiters.push((condition, callback));
+    pub(crate) fn when(&mut self, condition: Condition, callback: Callback, wanted: Weak<()>) {
+        self.waiters.retain(|(.., wanted)| wanted.strong_count() > 0);
+        self.waiters.push((condition, callback, wanted));
     }
 
     fn note_idleness(&mut self) {
@@ -342,8 +344,8 @@ impl Driver {
                 self.emit(|| Event::Idle);
             }
         }
-        for (condition, callback) in std::mem::take(&mut self.waiters) {
-            if condition(self) { callback(Ok(self)) } else { self.waiters.push((condition, callback)) }
+        for (condition, callback, wanted) in std::mem::take(&mut self.waiters) {
+            if condition(self) { callback(Ok(self)) } else { self.waiters.push((condition, callback, wanted)) }
         }
         self.was_idle = idle;
     }

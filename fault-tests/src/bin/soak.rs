@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use clap::Parser;
 use oncely_fault_tests::stage::in_parallel;
-use oncely_fault_tests::{cluster, crowd, kill_points, long_run, page, random_kills, sim};
+use oncely_fault_tests::{breadth, cluster, crowd, fuzz, kill_points, long_run, page, random_kills, sim};
 
 /// Scenarios per seed.
 const CASES: u32 = 200;
@@ -35,6 +35,23 @@ enum Soak {
     Cluster { sessions: usize, binary: PathBuf },
     /// Use the web page of BINARY's server in Chromium
     Page { binary: PathBuf },
+    /// Time the features of BINARY whose names contain FILTER
+    Breadth {
+        binary: PathBuf,
+        #[arg(default_value = "")]
+        filter: String,
+    },
+    #[command(hide = true)]
+    Embed { url: String },
+    /// Fuzz each parser whose name contains FILTER for this many seconds, starting from a seed
+    Fuzz {
+        seconds: u64,
+        binary: PathBuf,
+        #[arg(default_value = "")]
+        filter: String,
+        #[arg(default_value_t = 1)]
+        seed: u64,
+    },
     /// One run of this many steps with BINARY, under provider faults and kills
     Long {
         steps: usize,
@@ -111,6 +128,16 @@ fn main() -> ExitCode {
         Soak::Page { binary } => {
             page::exercise(&absolute(binary));
             println!("the page works");
+        }
+        Soak::Breadth { binary, filter } => breadth::run(&absolute(binary), &filter),
+        Soak::Embed { url } => breadth::embed(&url),
+        Soak::Fuzz { seconds, binary, filter, seed } => {
+            for (name, target) in fuzz::TARGETS.into_iter().filter(|(name, _)| name.contains(&filter)) {
+                let (began, mut cases) = (std::time::Instant::now(), 0);
+                let seeds = (seed..).take_while(|_| began.elapsed().as_secs() < seconds).inspect(|_| cases += 1);
+                target(&absolute(binary.clone()), &mut seeds.map(fastrand::Rng::with_seed));
+                println!("{name}: {cases} cases, no failure");
+            }
         }
         Soak::Long { steps, kills, binary, keep } => {
             let figures = long_run::run(&absolute(binary), steps, kills);

@@ -34,3 +34,10 @@ fn bash(command: &str) -> Response {
 fn states(stage: &Stage) -> Vec<String> {
     stage.audit().iter().map(|call| call["state"].as_str().unwrap().into()).collect()
 }
+
+#[test]
+fn our_parsers_survive_changed_input() {
+    for (_, target) in oncely_fault_tests::fuzz::TARGETS {
+        target(faulty(), &mut (0..41).map(fastrand::Rng::with_seed));
+    }
+}

@@ -53,8 +53,8 @@ impl<'a> Capture<'a> {
         let began = Instant::now();
         loop {
             let left = wait.saturating_sub(began.elapsed());
-            let watched = if self.ended { &shell.exit } else { &shell.output };
-            match ready([shell.exit.as_fd(), watched.as_fd()], left)? {
+            let watched = if self.ended { shell.exit.as_fd() } else { shell.output.as_fd() };
+            match ready([shell.exit.as_fd(), watched], left)? {
                 [true, _] => return Ok(true),
                 [false, true] if !left.is_zero() => self.read(shell)?,
                 [false, _] => return Ok(false),

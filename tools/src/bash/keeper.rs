@@ -1,6 +1,7 @@
 //! The keeper process. The engine sends it two descriptors per call: the locked receipt file, and a socket that
 //! carries the [`Job`], then *go*, then the last note back. The end of that socket before *go* means "never".
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -30,7 +31,10 @@ const SHUTDOWN_CODES: [i32; 3] = [129, 137, 143];
 /// How long a shutdown may take to get from the command to the keeper.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(250);
 
-static SPARE: Mutex<Option<Shell>> = Mutex::new(None);
+/// One is ready for the next call while its replacement starts.
+const SPARE_SHELLS: usize = 2;
+
+static SPARES: Mutex<VecDeque<Shell>> = Mutex::new(VecDeque::new());
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
@@ -77,12 +81,12 @@ fn serve_call(mut socket: UnixStream, mut receipt: File) -> io::Result<()> {
             std::thread::spawn(move || io::copy(&mut shell.output, &mut io::sink()));
         }
     }
-    Ok(())
+    start_spares(&job.shell)
 }
 
 fn take_shell(recipe: &Recipe) -> io::Result<Shell> {
-    let spare = SPARE.lock().unwrap().take();
-    if let Some(mut spare) = spare {
+    let next = || SPARES.lock().unwrap().pop_front();
+    while let Some(mut spare) = next() {
         if spare.recipe == *recipe && spare.is_waiting() {
             return Ok(spare);
         }
@@ -91,21 +95,19 @@ fn take_shell(recipe: &Recipe) -> io::Result<Shell> {
     Shell::start(recipe)
 }
 
-fn start_spare(recipe: Recipe) {
-    let mut spare = SPARE.lock().unwrap();
-    if spare.is_none() {
-        *spare = Shell::start(&recipe).ok();
+/// A sandbox grants what exists when its shell starts, so that cannot be ahead of time.
+fn start_spares(recipe: &Recipe) -> io::Result<()> {
+    while recipe.sandbox.is_none() && SPARES.lock().unwrap().len() < SPARE_SHELLS {
+        let spare = Shell::start(recipe)?;
+        SPARES.lock().unwrap().push_back(spare);
     }
+    Ok(())
 }
 
 fn run(job: &Job, shell: &mut Shell, engine: &mut UnixStream, receipt: &mut File) -> io::Result<Note> {
     receipt.write_all(&job.spool.encode(&shell.note())).ok();
     let armed = shell.arm(&job.orders);
     let mut capture = Capture::new(job);
-    // A sandbox grants what exists when its shell starts, so that cannot be ahead of time.
-    if let Some(recipe) = Some(job.shell.clone()).filter(|recipe| recipe.sandbox.is_none()) {
-        std::thread::Builder::new().spawn(|| start_spare(recipe)).ok();
-    }
     if armed.and_then(|()| engine.read_exact(&mut [0])).and_then(|()| shell.go()).is_err() {
         return Ok(Note::NeverStarted);
     }

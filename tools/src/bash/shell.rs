@@ -1,13 +1,14 @@
 //! A shell that is started ahead of its command, so that its start-up costs the call nothing.
 
 use std::io::{self, PipeReader, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use bytes::Bytes;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, Signal};
 
 use super::spool::Note;
 use crate::{Sandbox, sys};
@@ -54,13 +55,13 @@ pub(super) struct Shell {
     start_time: Option<u64>,
     /// Its stdout and stderr.
     pub output: PipeReader,
-    /// Reaches its end when the shell has exited. The shell stays unreaped, so its group's id cannot be reused.
-    pub exit: PipeReader,
+    /// Becomes readable when the shell has exited. The shell stays unreaped, so its group's id cannot be reused.
+    pub exit: OwnedFd,
 }
 
 impl Shell {
     pub(super) fn start(recipe: &Recipe) -> io::Result<Self> {
-        let ((output, sink), (exit, alive)) = (io::pipe()?, io::pipe()?);
+        let (output, sink) = io::pipe()?;
         let words: Vec<&Path> = recipe.launcher.iter().map(Path::new).chain([recipe.program.as_path()]).collect();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).args(["-c", SCRIPT]).arg(&recipe.program).arg("\n").env_remove(sys::KEEPER_VARIABLE);
@@ -71,12 +72,7 @@ impl Shell {
             }
             None => command.spawn()?,
         };
-        let pid = Pid::from_child(&child);
-        std::thread::Builder::new().spawn(move || {
-            let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-            rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::Pid(pid), exited)).ok();
-            drop(alive);
-        })?;
+        let exit = sys::exit_notice(Pid::from_child(&child))?;
         Ok(Self { recipe: recipe.clone(), start_time: sys::start_time(child.id()), child, output, exit })
     }
 

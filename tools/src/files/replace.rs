@@ -325,10 +325,15 @@ impl Plan {
             now.map(|(file, _)| file.sync_all()).transpose()?;
             return Ok(Evidence::Finished(self.done));
         }
-        let unchanged = now.map(|(_, metadata)| Identity::of(&metadata)) == self.before;
+        let is_locked =
+            || now.as_ref().is_some_and(|(file, _)| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+        let unchanged = now.as_ref().map(|(_, metadata)| Identity::of(metadata)) == self.before;
         // Without its staged file, a rival that wakes has nothing to rename.
         if call.environment.has_rivals && phase != Some(Phase::Renamed) {
             return Ok(match (fs::remove_file(self.staged(call)), unchanged) {
+                (Ok(()), true) if is_locked() => {
+                    Evidence::Unknown("It was not written, and the worker that began it still has it locked.".into())
+                }
                 (Ok(()), true) => Evidence::NotApplied,
                 (Ok(()), false) => Evidence::Finished(self.failure(&io::Error::other(CHANGED))),
                 (Err(_), _) => Evidence::Unknown("The worker that began it may still write the file.".into()),

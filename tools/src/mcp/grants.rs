@@ -79,6 +79,10 @@ impl Grant {
 
 /// Fields that are null or empty are left out.
 async fn post(endpoint: &str, mut form: Value, basic: Option<(&str, &str)>) -> Result<Value, ToolError> {
+    let url = reqwest::Url::parse(endpoint)?;
+    if url.scheme() != "https" && !url.host_str().is_some_and(net::is_loopback) {
+        return Err(format!("its token endpoint {endpoint} is not https, so no credential was sent").into());
+    }
     form.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null() && value != ""));
     let mut request = net::client([endpoint])?.build()?.post(endpoint).timeout(PATIENCE).form(&form);
     if let Some((id, secret)) = basic {

@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 
 use super::grants::Grant;
 use super::tokens::TokenFile;
-use crate::{ToolError, net};
+use crate::{Secrets, ToolError, net};
 
 const SIGN_IN_PATIENCE: Duration = Duration::from_secs(300);
 const REQUEST_PATIENCE: Duration = Duration::from_secs(2);
@@ -46,10 +46,12 @@ pub struct OAuth {
 }
 
 impl OAuth {
-    /// The credentials that are configured or stored.
-    pub fn secrets(&self) -> Vec<String> {
+    /// Adds the credentials that are configured or stored for the server `name`.
+    pub fn add_secrets(&self, name: &str, secrets: &mut Secrets) {
         let configured = self.client_secret.iter().cloned().chain(self.grant.as_ref().and_then(Grant::secret));
-        configured.chain(TokenFile(self.file.clone()).secrets()).collect()
+        let real =
+            configured.chain(TokenFile(self.file.clone()).secrets()).filter(|secret| Secrets::looks_real(secret));
+        real.for_each(|secret| secrets.add(&format!("{name}-oauth"), &secret));
     }
 }
 
