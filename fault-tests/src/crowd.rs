@@ -139,6 +139,7 @@ pub fn killed(program: &Path, sessions: usize, steps: usize) -> Duration {
             _ => Response::say("done").stall_after(0),
         }
     });
+    rustix::fs::sync();
     let first = Server::start(&stage, &["--max-requests", &sessions.to_string()]);
     let create = |number: usize| {
         std::fs::write(stage.work(&number.to_string()), "end").unwrap();

@@ -9,6 +9,8 @@ use super::{Controller, Follower, queries};
 use crate::{Error, Result, progress};
 
 const MAX_LINE_BYTES: u64 = 64 << 20;
+/// Each read of stdin is a trip to another thread.
+const READ_BYTES: usize = 256 << 10;
 /// These take long, so the commands after them do not wait. All others are carried out in order.
 const SLOW: [&str; 4] = ["bash", "compact", "navigate", "undo"];
 /// The response to one of these comes before the events that it causes. Any other comes after them.
@@ -63,8 +65,8 @@ pub(crate) fn commands_from(
 ) -> (mpsc::Receiver<Result<Value>>, JoinSet<()>) {
     let ((sender, commands), mut reading) = (mpsc::channel(1), JoinSet::new());
     reading.spawn(async move {
-        let mut input = BufReader::new(input);
-        while let Some(command) = next_command(&mut input).await
+        let (mut input, mut is_skipping) = (BufReader::with_capacity(READ_BYTES, input), false);
+        while let Some(command) = next_command(&mut input, &mut is_skipping).await
             && sender.send(command).await.is_ok()
         {}
     });
@@ -150,14 +152,16 @@ impl<W: AsyncWrite + Unpin> Client<W> {
     }
 }
 
-async fn next_command(input: &mut (impl AsyncBufReadExt + Unpin)) -> Option<Result<Value>> {
-    let (mut line, mut too_long) = (Vec::new(), false);
+/// A line that is too long is refused at once, and its rest is then skipped.
+async fn next_command(input: &mut (impl AsyncBufReadExt + Unpin), is_skipping: &mut bool) -> Option<Result<Value>> {
+    let mut line = Vec::new();
     loop {
         line.clear();
         let read = input.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.ok().filter(|read| *read > 0)?;
-        if read as u64 == MAX_LINE_BYTES && line.last() != Some(&b'\n') {
-            too_long = true;
-        } else if too_long {
+        let goes_on = read as u64 == MAX_LINE_BYTES && line.last() != Some(&b'\n');
+        if std::mem::replace(is_skipping, goes_on) {
+            continue;
+        } else if goes_on {
             return Some(Err(Error::Usage("a command may have at most 64 MiB".into())));
         } else if !line.trim_ascii().is_empty() {
             let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);

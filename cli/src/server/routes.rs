@@ -9,7 +9,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{Html, IntoResponse};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
-use oncely_engine::{Listing, Uuid, id_from};
+use oncely_engine::{Delivery, Listing, Uuid, id_from};
 use serde::de::DeserializeOwned;
 
 use super::guard::{self, Guard};
@@ -26,6 +26,9 @@ pub(super) fn all(pool: Arc<Pool>, guard: Guard) -> Router {
     let unknown =
         |status, why| move || async move { Problem::new(status, format!("{why}; /openapi.json lists the routes")) };
     let command = |name| post(move |pool, session, body| writing::named(name, pool, session, body));
+    let message = |delivery| {
+        post(move |pool, session, key, wait, body| writing::submit(delivery, pool, session, key, wait, body))
+    };
     Router::new()
         .route("/", get(|| async { page() }))
         .route("/openapi.json", get(move || async move { described }))
@@ -38,8 +41,8 @@ pub(super) fn all(pool: Arc<Pool>, guard: Guard) -> Router {
         .route("/v1/sessions/{session}/audit", get(reading::audit))
         .route("/v1/sessions/{session}/report", get(reading::report))
         .route("/v1/sessions/{session}/bundle", get(reading::bundle))
-        .route("/v1/sessions/{session}/messages", post(writing::submit))
-        .route("/v1/sessions/{session}/steer", post(writing::steer))
+        .route("/v1/sessions/{session}/messages", message(Delivery::FollowUp))
+        .route("/v1/sessions/{session}/steer", message(Delivery::Steer))
         .route("/v1/sessions/{session}/abort", command("abort"))
         .route("/v1/sessions/{session}/resume", command("resume"))
         .route("/v1/sessions/{session}/approve", command("approve"))

@@ -110,6 +110,7 @@ async fn send(
 }
 
 pub(super) async fn submit(
+    delivery: Delivery,
     State(pool): Shared,
     Named(session): Named,
     Key(request_id): Key,
@@ -117,18 +118,7 @@ pub(super) async fn submit(
     Body(Said { message, images }): Body<Said>,
 ) -> Result<Json, Problem> {
     let lease = pool.lease(session.header).await?;
-    send(pool, lease, Message { message, images, request_id }, Delivery::FollowUp, wait).await
-}
-
-pub(super) async fn steer(
-    State(pool): Shared,
-    Named(session): Named,
-    Key(request_id): Key,
-    Query(wait): Query<Wait>,
-    Body(Said { message, images }): Body<Said>,
-) -> Result<Json, Problem> {
-    let lease = pool.lease(session.header).await?;
-    send(pool, lease, Message { message, images, request_id }, Delivery::Steer, wait).await
+    send(pool, lease, Message { message, images, request_id }, delivery, wait).await
 }
 
 impl Pool {

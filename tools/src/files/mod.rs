@@ -2,6 +2,7 @@
 
 mod diff;
 mod edit;
+mod marker;
 mod read;
 mod replace;
 mod restore;

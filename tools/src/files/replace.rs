@@ -2,15 +2,16 @@
 
 use std::fs::{self, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::marker::{Marker, Phase};
 use super::{MAX_LINKS, blocking, cannot, locate, open_regular, resolve};
 use crate::points::Point;
 use crate::{BoxFuture, Call, Effect, Evidence, FileChange, Output, Prepared, Spec, Tool, sys};
@@ -91,7 +92,6 @@ impl Tool for FileTool {
         if let Ok(plan) = postcard::from_bytes::<Plan>(plan) {
             fs::remove_file(plan.staged(call)).ok();
         }
-        fs::remove_file(call.spool.join(Marker::name(call))).ok();
     }
 }
 
@@ -132,9 +132,9 @@ pub(super) struct Target {
 
 struct Old {
     /// Locked, so that other sessions wait until the replacement is in place.
-    _file: File,
+    file: File,
     metadata: Metadata,
-    hash: blake3::Hash,
+    hash: OnceLock<blake3::Hash>,
     content: Option<Bytes>,
 }
 
@@ -157,14 +157,10 @@ impl Target {
                 std::thread::sleep(Duration::from_millis(1));
                 continue;
             }
-            let (hash, content) = if metadata.len() > MAX_FILE_BYTES {
-                (hash(&file)?, None)
-            } else {
-                let mut content = Vec::new();
-                file.read_to_end(&mut content)?;
-                (blake3::hash(&content), Some(content.into()))
-            };
-            return Ok(Self { path, old: Some(Old { _file: file, metadata, hash, content }) });
+            let mut content = (metadata.len() <= MAX_FILE_BYTES).then(Vec::new);
+            content.as_mut().map(|content| file.read_to_end(content)).transpose()?;
+            let old = Old { file, metadata, hash: OnceLock::new(), content: content.map(Bytes::from) };
+            return Ok(Self { path, old: Some(old) });
         }
         Ok(Self { path, old: None })
     }
@@ -174,12 +170,18 @@ impl Target {
         old.content.as_deref().ok_or_else(|| io::Error::other("it is larger than 128 MiB; change it with a command"))
     }
 
-    pub(super) fn hash(&self) -> Option<blake3::Hash> {
-        self.old.as_ref().map(|old| old.hash)
+    /// Not before it is needed, so that a file too large to edit is refused at once.
+    pub(super) fn hash(&self) -> io::Result<Option<blake3::Hash>> {
+        let Some(Old { file, hash: known, content, .. }) = &self.old else { return Ok(None) };
+        if known.get().is_none() {
+            known.set(content.as_deref().map_or_else(|| hash(file), |content| Ok(blake3::hash(content)))?).ok();
+        }
+        Ok(known.get().copied())
     }
 
     fn prepare(self, replacement: Replacement, call: &Call) -> Result<Prepared, Output> {
-        let (before, Self { path, old }) = (self.hash(), self);
+        let before = self.hash().map_err(|error| cannot("read", &self.path.to_string_lossy(), &error))?;
+        let Self { path, old } = self;
         let Replacement { content, mode, empty_folders, folder_modes, mut done } = replacement;
         if old.as_ref().is_some_and(|old| old.metadata.nlink() > 1) {
             done.content.push(crate::Content::Text("Its other hard links keep the old content.".into()));
@@ -348,38 +350,5 @@ impl Plan {
             (_, false, true) if self.before.is_some() => Evidence::NotApplied,
             (_, false, _) => Evidence::Unknown("The file is neither as it was nor as this call would leave it.".into()),
         })
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Planned = 1,
-    Renaming,
-    Renamed,
-}
-
-/// Says how far an attempt got, whatever has happened to the file since. It is not synced, so it is believed only
-/// within the boot that wrote it.
-struct Marker(File);
-
-impl Marker {
-    fn name(call: &Call) -> String {
-        format!("{}.marker", call.nonce)
-    }
-
-    fn create(call: &Call) -> io::Result<Self> {
-        let mut file = sys::create_in(&call.spool, &Self::name(call))?;
-        file.write_all(&[&[Phase::Planned as u8], sys::boot_id().unwrap_or_default().as_bytes()].concat())?;
-        Ok(Self(file))
-    }
-
-    fn set(&self, phase: Phase) -> io::Result<()> {
-        self.0.write_all_at(&[phase as u8], 0)
-    }
-
-    fn read(call: &Call) -> Option<Phase> {
-        let bytes = fs::read(call.spool.join(Self::name(call))).ok()?;
-        let written = bytes.strip_suffix(sys::boot_id()?.as_bytes())?;
-        [Phase::Planned, Phase::Renaming, Phase::Renamed].into_iter().find(|phase| written == [*phase as u8])
     }
 }

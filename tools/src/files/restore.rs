@@ -38,7 +38,7 @@ fn prepare(call: &Call, blob: &dyn Fn(blake3::Hash) -> io::Result<Vec<u8>>) -> R
     let name = path.strip_prefix(&call.cwd).unwrap_or(&path).to_string_lossy();
     let attempt = || {
         let target = Target::lock(call, &path, false)?;
-        if target.hash().map(|hash| hash.to_string()) != from {
+        if target.hash()?.map(|hash| hash.to_string()) != from {
             return Err(io::Error::other("it has changed since"));
         }
         let stored = address.map(|address| blob(address.parse().map_err(io::Error::other)?)).transpose()?;
