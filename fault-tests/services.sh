@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Tests the web page in Chromium, and workers on a real Temporal server with an S3 server, all on loopback.
-# Usage: services.sh [SESSIONS [PROFILE]]. It needs chromium, and either micromamba or `temporal` and `minio` in PATH.
+# Tests the web page in Chromium, the OTLP export, and workers on a real Temporal server with an S3 server.
+# All are on loopback. Usage: services.sh [SESSIONS [PROFILE]].
+# It needs chromium, and either micromamba or `temporal` and `minio` in PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 sessions=${1:-30} profile=${2:-dev}
@@ -9,10 +10,11 @@ PATH=$PWD/target/services/bin:$PATH
 if ! command -v temporal >/dev/null || ! command -v minio >/dev/null; then
   micromamba create -y -q -p "$PWD/target/services" -c conda-forge temporalio-cli minio-server
 fi
-cargo build --locked --profile "$profile" --workspace --features oncely/cluster --bin oncely --bin soak
+cargo build --locked --profile "$profile" --workspace --all-features --bin oncely --bin soak
 built=target/${profile/#dev/debug}
 
 "$built/soak" page "$built/oncely"
+"$built/soak" telemetry "$built/oncely"
 
 scratch=$(mktemp -d)
 trap 'kill $(jobs -p); wait; rm -rf "$scratch"' EXIT

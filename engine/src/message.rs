@@ -129,12 +129,21 @@ pub struct ByKind<T: Default> {
     pub cache_write: T,
 }
 
-impl<T: Default + Copy + std::ops::Add<Output = T>> ByKind<T> {
+impl ByKind<f64> {
     /// The sum over all kinds.
-    pub fn total(&self) -> T {
+    pub fn total(&self) -> f64 {
         self.input + self.output + self.cache_read + self.cache_write
     }
+}
 
+impl ByKind<u64> {
+    /// The sum over all kinds.
+    pub fn total(&self) -> u64 {
+        [self.output, self.cache_read, self.cache_write].into_iter().fold(self.input, u64::saturating_add)
+    }
+}
+
+impl<T: Default + Copy> ByKind<T> {
     fn zip<U: Default + Copy, V: Default>(&self, other: &ByKind<U>, join: impl Fn(T, U) -> V) -> ByKind<V> {
         ByKind {
             input: join(self.input, other.input),

@@ -12,3 +12,4 @@ pub mod random_kills;
 pub mod server;
 pub mod sim;
 pub mod stage;
+pub mod telemetry;

@@ -193,7 +193,7 @@ impl Machine {
         let same_class = |spec: &Spec| std::mem::discriminant(&spec.effect) == std::mem::discriminant(&intent.effect);
         let trusted = intent.effect == Effect::ReadOnly || self.spec(&call.tool).is_some_and(same_class);
         let age = Duration::from_millis(
-            self.state.elapsed - call.first_attempt_at + self.now.saturating_sub(self.state.updated),
+            (self.state.elapsed - call.first_attempt_at).saturating_add(self.now.saturating_sub(self.state.updated)),
         );
         let attempt = Attempt::of(&call.tool, &call.args, intent);
         match decide(if trusted { intent.effect } else { Effect::Opaque }, age, evidence) {

@@ -240,12 +240,13 @@ impl State {
                 | Node { node: crate::Node::Reply(_) | crate::Node::Summary(_), .. }
         );
         self.on_run(|run| {
-            run.millis += elapsed;
+            run.millis = run.millis.saturating_add(elapsed);
             run.crashes *= u32::from(!progress);
         });
         // With the clock set back across a restart, the process may have been down for any length of time.
         let unknown = if matches!(record, Opened { .. }) { A_CENTURY } else { 0 };
-        (self.elapsed, self.updated) = (self.elapsed + at.checked_sub(self.updated).unwrap_or(unknown), at);
+        (self.elapsed, self.updated) =
+            (self.elapsed.saturating_add(at.checked_sub(self.updated).unwrap_or(unknown)), at);
         if matches!(record, Opened { .. } | RunStarted(_) | RunResumed | Requested { .. } | Intended(_)) {
             self.driven = true;
         } else if matches!(record, Suspended | RunEnded(_) | Held(_)) {

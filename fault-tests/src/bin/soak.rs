@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use clap::Parser;
 use oncely_fault_tests::stage::in_parallel;
-use oncely_fault_tests::{breadth, cluster, crowd, fuzz, kill_points, long_run, page, random_kills, sim};
+use oncely_fault_tests::{breadth, cluster, crowd, fuzz, kill_points, long_run, page, random_kills, sim, telemetry};
 
 /// Scenarios per seed.
 const CASES: u32 = 200;
@@ -52,6 +52,8 @@ enum Soak {
         #[arg(default_value_t = 1)]
         seed: u64,
     },
+    /// Receive the spans of a BINARY that has the feature otlp
+    Telemetry { binary: PathBuf },
     /// One run of this many steps with BINARY, under provider faults and kills
     Long {
         steps: usize,
@@ -138,6 +140,10 @@ fn main() -> ExitCode {
                 target(&absolute(binary.clone()), &mut seeds.map(fastrand::Rng::with_seed));
                 println!("{name}: {cases} cases, no failure");
             }
+        }
+        Soak::Telemetry { binary } => {
+            telemetry::exercise(&absolute(binary));
+            println!("spans are exported, with no content");
         }
         Soak::Long { steps, kills, binary, keep } => {
             let figures = long_run::run(&absolute(binary), steps, kills);
