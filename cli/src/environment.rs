@@ -48,6 +48,10 @@ pub(crate) fn environment(
     launch: &Launch,
     past: &Past,
 ) -> Result<Environment> {
+    for path in crate::server::token_paths(home) {
+        let token = std::fs::read_to_string(path).unwrap_or_default();
+        Secrets::looks_real(token.trim()).then(|| secrets.add("server-token", token.trim()));
+    }
     home.shared.secrets.iter().for_each(|(name, secret)| secrets.add(name, secret));
     let wanted = settings.is_sandboxed(launch);
     let sandbox = wanted.then(|| sandbox(home, &secrets, settings, launch, past)).transpose()?;

@@ -64,6 +64,9 @@ impl Error {
 impl From<store::Error> for Error {
     fn from(error: store::Error) -> Self {
         match &error {
+            store::Error::Busy { path } if path.ends_with(crate::places::SERVER_STORE) => {
+                Self::Busy(format!("{error}; use `oncely attach`, or stop the server first"))
+            }
             store::Error::Busy { .. } => {
                 Self::Busy(format!("{error}; follow it with `oncely watch`, or end it with `oncely abort`"))
             }

@@ -12,6 +12,7 @@ use crate::reader::Source;
 use crate::{Error, Result, text};
 
 const EXTENSION: &str = "redb";
+pub(crate) const SERVER_STORE: &str = "server/server.redb";
 /// Starts the name of a session that workers run. Such a name is also its [`Place::path`].
 pub(crate) const CLUSTER: &str = "cluster:";
 
@@ -73,7 +74,7 @@ pub(crate) fn path_for(home: &Home, cwd: &Path, name: Option<&str>, id: Uuid) ->
 
 /// The store of `oncely serve`, which holds sessions of any workspace.
 pub(crate) fn server_store(home: &Home) -> Result<PathBuf> {
-    Ok(home.sessions()?.join("server/server").with_extension(EXTENSION))
+    Ok(home.sessions()?.join(SERVER_STORE))
 }
 
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -7,7 +7,8 @@ use oncely_tools::{Effect, Spec, Subject};
 use serde::{Deserialize, Serialize};
 
 /// Which calls may run. The most specific rule that matches decides: one with a pattern before one without, and
-/// one that names the tool before a wildcard. Among equals, deny beats ask and ask beats allow. No rule means allow.
+/// among those without, one that names the tool before a wildcard. Then deny beats ask and ask beats allow.
+/// No rule means allow.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Policy {
@@ -46,8 +47,12 @@ impl Policy {
         let subjects = if rules.iter().any(|(rule, _)| rule.pattern.is_some()) { subjects() } else { Vec::new() };
         let judge = |subject: Option<&Subject>| {
             let matching = rules.iter().filter(|(rule, permission)| rule.covers(subject, *permission));
-            let best =
-                matching.map(|(rule, permission)| (rule.pattern.is_some(), rule.tool == tool, *permission)).max();
+            // The pattern is what was meant, whichever way its tool is written.
+            let best = matching
+                .map(|(rule, permission)| {
+                    (rule.pattern.is_some(), rule.pattern.is_none() && rule.tool == tool, *permission)
+                })
+                .max();
             best.map_or(Permission::Allow, |(.., permission)| permission)
         };
         subjects.iter().map(|subject| judge(Some(subject))).max().unwrap_or_else(|| judge(None))

@@ -54,6 +54,10 @@ fn placeholder(text: &str, words: &[&str]) -> Option<(String, usize)> {
     };
     let Some((inner, _)) = text.strip_prefix('{').and_then(|braced| braced.split_once('}')) else {
         let digits = text.bytes().take_while(u8::is_ascii_digit).count();
+        // A price, such as $5.00.
+        if text[digits..].strip_prefix('.').is_some_and(|cents| cents.starts_with(|c: char| c.is_ascii_digit())) {
+            return None;
+        }
         let name = ["@", "ARGUMENTS"].into_iter().find(|name| text.starts_with(name)).unwrap_or(&text[..digits]);
         return Some((value(name)?, name.len()));
     };

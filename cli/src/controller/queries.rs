@@ -26,12 +26,18 @@ impl Controller {
     pub(super) async fn state(&self, with_commands: bool) -> Result<Value> {
         let ((busy, compacting), assembly) = (self.session().activity().await?, self.assembly());
         let look = move |state: &State| {
+            let first = state.calls().find(|call| call.outcome.is_none() && call.hold.is_none() && busy);
+            let running = Vec::from_iter(first.map(|call| {
+                json!({"type": "tool_execution_start", "toolCallId": call.provider_id,
+                "toolName": call.tool, "args": messages::arguments(&call.args)})
+            }));
             let count = |said: &Said| if let Said::Reply(_, results) = said { 1 + results.len() } else { 1 };
             json!({"isStreaming": busy && state.active_run().is_some(), "isCompacting": compacting,
                 "sessionId": state.header.id, "sessionName": state.label.as_ref().or(state.header.name.as_ref()),
                 "messageCount": state.context.turns.iter().map(|turn| count(&turn.said)).sum::<usize>(),
                 "pendingMessageCount": state.queue.len(), "status": text::status_word(&state.status(), busy),
-                "holds": messages::holds(state), "hasWork": super::has_work(state), "cwd": state.header.cwd.to_string_lossy(),
+                "holds": messages::holds(state), "running": running,
+                "hasWork": super::has_work(state), "cwd": state.header.cwd.to_string_lossy(),
                 "contextTokens": state.context.tokens(), "cost": state.usage.cost.total()})
         };
         let mut state = self.read(look).await?;

@@ -20,7 +20,7 @@ use crate::{Error, Result, environment};
 fn load(home: &Home, path: PathBuf) -> Result<Plugin> {
     Plugin::load(path.clone(), &home.folder.join("cache/plugins")).map_err(|error| {
         Error::Usage(format!(
-            "the plugin {} cannot be loaded: {error}. Fix or remove it, or leave plugins out with -ne",
+            "the plugin {} cannot be loaded: {error}. Fix it (is it executable?) or remove it, or leave plugins out with -ne",
             path.display()
         ))
     })

@@ -31,8 +31,9 @@ pub(super) struct Guard {
 #[derive(Clone, Copy)]
 pub(super) struct MayWrite(pub bool);
 
-pub(crate) fn token_path(home: &Home) -> PathBuf {
-    home.folder.join("server/token")
+/// The full token's file, and the auditor's.
+pub(crate) fn token_paths(home: &Home) -> [PathBuf; 2] {
+    ["server/token", "server/read-token"].map(|name| home.folder.join(name))
 }
 
 fn token_in(path: PathBuf) -> Result<String> {
@@ -51,8 +52,8 @@ fn token_in(path: PathBuf) -> Result<String> {
 
 impl Guard {
     pub(super) fn new(home: &Home, hosts: Vec<String>) -> Result<Self> {
-        let (token, read_token) =
-            (token_in(token_path(home))?, token_in(token_path(home).with_file_name("read-token"))?);
+        let [token, read_token] = token_paths(home).map(token_in);
+        let (token, read_token) = (token?, read_token?);
         if token == read_token {
             return Err(Error::Usage(
                 "the auditor's token is the same as the full one; delete read-token to get a new one".into(),

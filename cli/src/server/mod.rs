@@ -22,7 +22,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub(crate) use self::events::KEEP_ALIVE;
 use self::guard::Guard;
-pub(crate) use self::guard::token_path;
+pub(crate) use self::guard::token_paths;
 use self::pool::Pool;
 use crate::args::Launch;
 use crate::config::Home;
@@ -92,7 +92,7 @@ impl Serve {
         text::print(format_args!("{scheme}://{address}\n"))?;
         text::say(format_args!(
             "the token is in {}, and an auditor's in read-token beside it",
-            token_path(&home).display()
+            token_paths(&home)[0].display()
         ));
         let service = routes::all(pool.clone(), guard).into_make_service();
         let server = axum_server::from_tcp(listener).map_err(Error::io("listen"))?;

@@ -9,7 +9,7 @@ const link = (className, href, ...children) => Object.assign(make('a', className
 const pause = ms => new Promise(resolve => setTimeout(resolve, ms));
 let [showing, readOnly] = [new AbortController(), true];
 notice.role = 'alert';
-document.getElementById('report').append(make('nav', '', link('', '#', 'Sessions'), notice), view);
+document.getElementById('report').append(make('nav', '', link('', '#', 'Oncely'), notice), view);
 
 async function request(path, body, headers = {}) {
   const response = await fetch(path, {
@@ -74,7 +74,7 @@ function holdView(hold, path, refresh) {
   }));
   const args = Object.entries(hold.args ?? {}).map(([name, value]) => [name, make('pre', '', typeof value === 'string' ? value : JSON.stringify(value, null, 2))]);
   return make('div', 'question', make('p', 'hold', hold.question), fields([['Tool', hold.toolName], ...args, ['Known', hold.known]]),
-    readOnly ? null : make('div', 'controls', ...hold.answers.map(answer), note));
+    readOnly ? null : make('div', 'controls', note, ...hold.answers.map(answer)));
 }
 
 // EventSource cannot send the token.
@@ -98,7 +98,7 @@ async function follow(path, last, signal, each) {
 
 async function showSession(id, signal) {
   const path = `v1/sessions/${encodeURIComponent(id)}`;
-  const [status, holds, live, report] = [make('b', ''), make('div', ''), make('pre', 'live'), make('div', '')];
+  const [title, status, holds, live, report] = [make('h1', ''), make('b', ''), make('div', ''), make('pre', 'live'), make('div', 'report')];
   const order = name => button(name, reporting(async () => ask(`${path}/${name.toLowerCase()}`, {}).then(refresh)));
   const [abort, resume, reason] = [order('Abort'), order('Resume'), make('span', 'dim')];
   const send = route => (message, key) => ask(`${path}/${route}`, message, key);
@@ -112,13 +112,14 @@ async function showSession(id, signal) {
     if (asked !== (asked = JSON.stringify(session.holds))) holds.replaceChildren(...session.holds.map(hold => holdView(hold, path, refresh)));
     // Drawing it again would close what the reader has open.
     stale = report.querySelector('details[open], input:not(:placeholder-shown), option:checked:not(:first-child)') != null;
-    if (!stale) showReport(report, data);
+    title.textContent = data.title;
+    if (!stale) showReport(report, { ...data, summary: data.summary.filter(([heading]) => !['Outcome', 'Waiting'].includes(heading)) });
     return session;
   }
   const { seq, answer } = await refresh();
   live.textContent = answer ?? '';
-  view.replaceChildren(make('div', 'controls', status, reason, abort, resume), holds, live,
-    readOnly ? '' : composer('A message', { Steer: send('steer'), 'Send afterwards': send('messages') }), report);
+  const message = composer('A message', { 'Steer this run': send('steer'), 'Send after it': send('messages') });
+  view.replaceChildren(title, make('div', 'controls', status, reason, abort, resume), readOnly ? '' : message, holds, live, report);
   follow(path, seq, signal, (events, id) => {
     if (!events.length) notice.textContent = '';
     stale ||= id != null;
@@ -148,7 +149,7 @@ function showSignIn() {
     Object.assign(sessionStorage, { token: token.value.trim(), by: name.value.trim() });
     show();
   };
-  view.replaceChildren(make('h1', '', 'Oncely'), make('p', 'dim', 'The tokens are in the server folder of its ONCELY_HOME.'), form);
+  view.replaceChildren(make('h1', '', 'Sign in'), make('p', 'dim', 'On the server, the token is in ~/.oncely/server/token. The one in read-token can only look.'), form);
 }
 
 const show = reporting(async () => {

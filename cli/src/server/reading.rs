@@ -26,6 +26,8 @@ use crate::places::Listed;
 use crate::reader::Reader;
 use crate::{Error, Result, progress, text};
 
+const STATUSES: [&str; 10] =
+    ["new", "running", "waiting", "interrupted", "held", "done", "failed", "limit", "cancelled", "superseded"];
 const LISTED: usize = 1000;
 const MAX_WAIT_SECONDS: u64 = 3600;
 
@@ -141,6 +143,9 @@ pub(super) struct Filter {
 }
 
 pub(super) async fn list(State(pool): Shared, Query(Filter { status, limit }): Query<Filter>) -> Result<Json, Problem> {
+    if status.as_ref().is_some_and(|status| !STATUSES.contains(&status.as_str())) {
+        return Err(Error::Usage(format!("a status is one of {}", STATUSES.join(", "))).into());
+    }
     aside(move || {
         let mut listings = Listing::all(&pool.store)?;
         let word = |listing: &Listing| text::status_word(&listing.status, pool.why_stuck(listing.header.id).is_none());

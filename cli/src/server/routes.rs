@@ -19,6 +19,7 @@ use super::{events, reading, writing};
 use crate::{Error, report};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
+const SHORT_ID: usize = 8;
 const BODY_PATIENCE: Duration = Duration::from_secs(120);
 
 pub(super) fn all(pool: Arc<Pool>, guard: Guard) -> Router {
@@ -70,7 +71,7 @@ fn invalid(why: String) -> Problem {
     Error::Usage(why).into()
 }
 
-/// The session whose id, or the name that it was made under, is in the path.
+/// The session in the path: an id, the name that it was made under, a later name, or the start of an id.
 pub(super) struct Named(pub Listing);
 
 impl FromRequestParts<Arc<Pool>> for Named {
@@ -78,8 +79,19 @@ impl FromRequestParts<Arc<Pool>> for Named {
 
     async fn from_request_parts(parts: &mut Parts, pool: &Arc<Pool>) -> Result<Self, Problem> {
         let Path(name) = Path::<String>::from_request_parts(parts, pool).await.map_err(|_| Problem::no_session())?;
-        let by_id = name.parse().ok().map(|id| Listing::of(&pool.store, id)).transpose()?.flatten();
-        by_id.map_or_else(|| pool.listing(id_of_name(&name)), Ok).map(Self)
+        for id in name.parse().into_iter().chain([id_of_name(&name)]) {
+            if let Some(listing) = Listing::of(&pool.store, id)? {
+                return Ok(Self(listing));
+            }
+        }
+        let is_it = |it: &Listing| {
+            it.is_called(&name) || (name.len() >= SHORT_ID && it.header.id.to_string().starts_with(&name))
+        };
+        match <[_; 1]>::try_from(Vec::from_iter(Listing::all(&pool.store)?.into_iter().filter(is_it))) {
+            Ok([only]) => Ok(Self(only)),
+            Err(none) if none.is_empty() => Err(Problem::no_session()),
+            Err(_) => Err(Problem::new(StatusCode::CONFLICT, "that could be several sessions; give a whole id")),
+        }
     }
 }
 

@@ -34,6 +34,8 @@ pub(super) enum Input {
     Message(String, Delivery),
     /// An RPC command that has a key of its own.
     Command(String),
+    /// Events that stand for what a run did before the terminal joined it.
+    Missed(Vec<serde_json::Value>),
     Abort,
     Quit,
     Failed(Error),

@@ -100,6 +100,7 @@ where
             _ = hangup.recv() => break Err(Error::Suspended("the terminal was closed".into())),
             Some(input) = inputs.recv() => match input {
                 Input::Quit => break Ok(()),
+                Input::Missed(events) => events.iter().for_each(|event| view.show(event)),
                 Input::Failed(error) => break Err(error),
                 // In place, so that messages keep their order.
                 Input::Message(text, delivery) if !text.starts_with(['/', '!']) => app.report(app.say(text, delivery).await),
@@ -190,7 +191,7 @@ impl App {
                 self.screen.put_back(texts.map(|text| string(text).into()));
                 self.tell("interrupt").await.map(drop)
             }
-            Input::Quit | Input::Failed(_) => Ok(()),
+            Input::Quit | Input::Failed(_) | Input::Missed(_) => Ok(()),
         }
     }
 

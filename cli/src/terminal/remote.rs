@@ -63,7 +63,7 @@ impl Attach {
         let token = match (&self.token_file, std::env::var("ONCELY_TOKEN").ok().filter(|token| !token.is_empty())) {
             (Some(path), _) => from_file(path)?,
             (None, Some(token)) => token,
-            (None, None) if is_local => from_file(&server::token_path(home))?,
+            (None, None) if is_local => from_file(&server::token_paths(home)[0])?,
             (None, None) => {
                 return Err(Error::Usage("give the server's token with --token-file or ONCELY_TOKEN".into()));
             }
@@ -117,8 +117,9 @@ impl Remote {
                 self.call(Method::POST, &format!("{session}/fork"), json!({"entryId": command["entryId"]})).await?
             }
             "switch_session" => {
-                let id = self.find(command["sessionPath"].as_str().unwrap_or_default()).await?;
-                self.call(Method::GET, &format!("v1/sessions/{id}"), Value::Null).await?
+                let mut url = Url::parse("http://server/v1/sessions").expect("a valid address");
+                url.path_segments_mut().expect("it has a path").push(super::string(&command["sessionPath"]));
+                self.call(Method::GET, &url.path()[1..], Value::Null).await?
             }
             "list_sessions" => return self.call(Method::GET, "v1/sessions", Value::Null).await,
             _ => {
@@ -130,18 +131,6 @@ impl Remote {
         let id = serde_json::from_value(next["id"].clone()).unwrap_or_default();
         self.current.send_replace((id, next["seq"].as_u64().unwrap_or(0)));
         Ok(next)
-    }
-
-    async fn find(&self, wanted: &str) -> Result<String> {
-        let all = self.call(Method::GET, &format!("v1/sessions?limit={}", u32::MAX), Value::Null).await?;
-        let sessions = || all["sessions"].as_array().into_iter().flatten();
-        let named: Vec<_> = sessions().filter(|session| session["name"] == wanted).collect();
-        let starts = |session: &&Value| session["id"].as_str().is_some_and(|id| id.starts_with(wanted));
-        match if named.is_empty() { sessions().filter(starts).collect() } else { named }[..] {
-            [only] => Ok(only["id"].as_str().unwrap_or_default().into()),
-            [] => Err(Error::Usage(format!("the server has no session `{wanted}`"))),
-            _ => Err(Error::Usage(format!("`{wanted}` could be several sessions; give more of an id"))),
-        }
     }
 
     /// The events of whichever session is current.

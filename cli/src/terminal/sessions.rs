@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::editor::Input;
 use super::view::View;
 use super::{App, items, string};
 use crate::{Result, text};
@@ -20,10 +21,12 @@ impl App {
     /// Shows where the current session stands, and goes on with it if it was interrupted.
     pub(super) async fn take_up(&self) -> Result<()> {
         self.replay().await?;
-        match string(&self.tell("get_state").await?["status"]) {
+        let state = self.tell("get_state").await?;
+        match string(&state["status"]) {
             "interrupted" => self.tell("resume").await.map(drop),
             "running" | "waiting" => {
-                self.screen.update(|shown| shown.busy = true);
+                let events = [&[json!({"type": "agent_start"})], items(&state["running"])].concat();
+                self.inputs.send(Input::Missed(events)).ok();
                 Ok(())
             }
             "held" => self.answer_holds().await,
@@ -40,9 +43,13 @@ impl App {
                 let [id, status, prompt] = ["id", "status", "prompt"].map(|field| string(&session[field]));
                 format!("{}  {}  {status:11}  {name}{prompt}", &text::local_time(updated)[5..16], text::short(id))
             };
-            let options: Vec<_> = items(&listed["sessions"]).iter().map(describe).collect();
+            let used: Vec<_> = items(&listed["sessions"])
+                .iter()
+                .filter(|it| it["status"] != "new" || it["name"].is_string())
+                .collect();
+            let options: Vec<_> = used.iter().copied().map(describe).collect();
             let Some(choice) = self.screen.choose("Which session?", &options, 0).await else { return Ok(()) };
-            listed["sessions"][choice]["id"].clone()
+            used[choice]["id"].clone()
         } else {
             wanted.into()
         };

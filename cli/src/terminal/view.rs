@@ -96,9 +96,13 @@ impl View {
                 "toolcall_delta" | "thinking_delta" => return,
                 _ => self.finish_text(),
             },
-            "message_start" => self.streamed.clear(),
+            "message_start" => {
+                self.streamed.clear();
+                self.finish_text();
+            }
             "message_end" => self.message(&event["message"]),
             "tool_execution_start" => {
+                self.calls.retain(|(id, ..)| *id != event["toolCallId"]);
                 self.calls.push((event["toolCallId"].clone(), progress::label(event), String::new()))
             }
             "tool_execution_update" => {
@@ -123,6 +127,7 @@ impl View {
             }
             "auto_retry_start" => screen.paragraph(screen.theme.warning, progress::wait(event).unwrap_or_default()),
             "recovery_start" => {
+                self.finish_text();
                 screen.paragraph(screen.theme.warning, "The last process died during this run. Recovering.")
             }
             "agent_settled" => {

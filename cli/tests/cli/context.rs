@@ -77,9 +77,12 @@ fn a_skills_body_is_sent_only_on_demand_and_a_broken_skill_is_named() {
 #[test]
 fn a_template_takes_its_arguments_once() {
     let scratch = talker();
-    scratch.configure("prompts/t.md", "---\ndescription: T\n---\n$1|$2|${4:-none}|${@:2}|${@:1:1}|$ARGUMENTS|$HOME $");
+    scratch.configure(
+        "prompts/t.md",
+        "---\ndescription: T\n---\n$1|$2|${4:-none}|${@:2}|${@:1:1}|$ARGUMENTS|$HOME $|$5.00",
+    );
     scratch.run(&["-p", "/t \"a b\" $1 it's"]).ok();
-    assert_eq!(scratch.last_request().user_messages(), ["a b|$1|none|$1 it's|a b|a b $1 it's|$HOME $"]);
+    assert_eq!(scratch.last_request().user_messages(), ["a b|$1|none|$1 it's|a b|a b $1 it's|$HOME $|$5.00"]);
     scratch.run(&["-np", "-p", "/t x"]).ok();
     assert_eq!(scratch.last_request().user_messages(), ["/t x"]);
 }

@@ -121,3 +121,10 @@ fn a_sandbox_is_not_left_through_a_plugin_or_a_link_in_the_project() {
     assert_eq!(scratch.job(&["--sandbox", "-a"]).code, 2);
     assert!(scratch.file("../escaped").is_none() && scratch.model.requests().is_empty());
 }
+
+#[test]
+fn a_script_that_is_not_executable_is_named_rather_than_left_out() {
+    let scratch = Scratch::new([]);
+    scratch.configure("plugins/guard", "#!/bin/sh\n");
+    scratch.job(&[]).fails(2, "is it executable?");
+}

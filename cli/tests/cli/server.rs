@@ -246,6 +246,10 @@ fn the_local_commands_see_and_drive_the_servers_sessions_and_finish_them_without
     let server = Server::start(&scratch, &["--ask", "bash"]);
     server.start_job(20);
     assert_eq!((scratch.status(), scratch.states()), ("held".into(), vec!["awaiting_approval".into()]));
+    scratch.run(&["resume", "job"]).fails(5, "stop the server");
+    let id = server.rest()["id"].take();
+    assert_eq!(server.ask(&format!("GET /v1/sessions/{:.8}", id.as_str().unwrap()), Value::Null)["id"], id);
+    assert_eq!(server.request("GET /v1/sessions?status=hold", &[], "").0, 400);
     scratch.run(&["approve", "job"]).ok();
     scratch.run(&["steer", "job", "More."]).ok();
     server.ask("POST /v1/sessions?wait=20", json!({"name": "second", "message": "Too."}));
@@ -263,7 +267,8 @@ fn the_local_commands_see_and_drive_the_servers_sessions_and_finish_them_without
 
 #[test]
 fn a_session_keeps_its_model_across_sleeps_and_is_never_told_the_token() {
-    let scratch = Scratch::new([bash("cat $ONCELY_HOME/server/*token"), Response::say("done")]);
+    let scratch =
+        Scratch::new([bash("cat $ONCELY_HOME/server/*token"), Response::say("done")].into_iter().cycle().take(4));
     let server = Server::start(&scratch, &["--model", "scripted"]);
     server.ask("POST /v1/sessions", json!({"name": "job"}));
     server.ask("POST /v1/sessions/job/commands", json!({"type": "set_model", "modelId": "other"}));
@@ -275,6 +280,8 @@ fn a_session_keeps_its_model_across_sleeps_and_is_never_told_the_token() {
             && request.results()[0].contains("server-token")
             && !request.results()[0].contains(&server.token)
     );
+    scratch.run(&["-p", "Alone."]).ok();
+    assert!(!scratch.last_request().results()[0].contains("oncely-"));
 }
 
 #[test]

@@ -249,6 +249,10 @@ fn attached_to_a_server_it_misses_nothing_across_a_kill_and_has_the_tree_command
     let (address, mut terminal) = (server.address.clone(), Terminal::ready(&scratch, &["attach", &server.address]));
     terminal.press("first\r").shows("Allow this call?").press("yes\r");
     until(|| scratch.file("began").is_some());
+    let id = server.ask("GET /v1/sessions", Value::Null)["sessions"][0]["id"].take();
+    Terminal::ready(&scratch, &["attach", &address, &id.as_str().unwrap()[..8]])
+        .shows("Esc aborts")
+        .shows("bash echo partial");
     drop(server);
     terminal.shows("out of reach");
     scratch.put("finish", "");

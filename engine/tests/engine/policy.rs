@@ -111,3 +111,9 @@ async fn an_approval_is_for_one_call_and_survives_a_restart() {
     assert!(last(&model).results()[1].ends_with("Once is enough."));
     assert_eq!(world.audit()[0].approved_by.as_deref(), Some("approver"));
 }
+
+#[tokio::test]
+async fn a_pattern_that_denies_for_all_tools_beats_one_that_allows_for_one() {
+    let rules = rules(&["bash(echo *)"], &[], &["*(*.env)"]);
+    assert_eq!(state_of(&World::new(), rules, bash("echo src/.env")).await, CallState::Denied);
+}

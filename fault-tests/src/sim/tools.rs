@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use oncely_tools::{BoxFuture, Call, Effect, Evidence, Output, Prepared, Spec, Tool};
+use futures_util::FutureExt;
+use oncely_tools::{BoxFuture, Call, Effect, Evidence, FnTool, Output, Prepared, Spec, Tool};
 
 use super::world::{Command, EFFECTFUL_TOOLS, Job, KEY_LIFETIME, Receipt, Shared, TICK, dawdle};
 
@@ -22,7 +23,29 @@ pub(super) fn all(world: &Shared) -> Vec<Arc<dyn Tool>> {
         };
         Arc::new(Simulated { spec, world: world.clone() }) as Arc<dyn Tool>
     };
-    EFFECTFUL_TOOLS.into_iter().zip(effects).chain([("look", Effect::ReadOnly)]).map(tool).collect()
+    EFFECTFUL_TOOLS
+        .into_iter()
+        .zip(effects)
+        .chain([("look", Effect::ReadOnly)])
+        .map(tool)
+        .chain([stepwise(world.clone())])
+        .collect()
+}
+
+/// The real steps, of which the second has the effect.
+fn stepwise(world: Shared) -> Arc<dyn Tool> {
+    let run = move |_: serde_json::Value, call: Call| {
+        let (world, job) = (world.clone(), call.parse::<Job>().expect("our own arguments"));
+        async move {
+            call.repeatable_step("plan", |_| dawdle(&world, 1).map(Ok)).await?;
+            let act = |key| {
+                world.lock().unwrap().apply(job, key);
+                dawdle(&world, 2).map(|()| Ok(job.receipt()))
+            };
+            call.step("act", act).await
+        }
+    };
+    Arc::new(FnTool::new("stepwise", "", run).effect(Effect::Stepwise))
 }
 
 struct Simulated {

@@ -14,7 +14,7 @@ use super::{Downtime, Kind, Scenario, Tally};
 /// Milliseconds per tick.
 pub(super) const TICK: u64 = 10;
 pub(super) const KEY_LIFETIME: Duration = Duration::from_secs(3600);
-pub(super) const EFFECTFUL_TOOLS: [&str; 4] = ["opaque", "keyed", "checkable", "supervised"];
+pub(super) const EFFECTFUL_TOOLS: [&str; 5] = ["opaque", "keyed", "checkable", "supervised", "stepwise"];
 
 pub(super) type Shared = Arc<Mutex<World>>;
 
@@ -82,7 +82,7 @@ impl World {
         let mut rng = Rng::with_seed(scenario.seed);
         let mut session = |_| {
             let steps = (0..scenario.steps)
-                .map(|_| (0..rng.usize(1..4)).map(|_| EFFECTFUL_TOOLS[rng.usize(..4)]).collect())
+                .map(|_| (0..rng.usize(1..4)).map(|_| EFFECTFUL_TOOLS[rng.usize(..EFFECTFUL_TOOLS.len())]).collect())
                 .collect();
             Session { steps, careful: rng.bool(), acknowledged: None, prompt: 0, finished: false }
         };

@@ -91,7 +91,9 @@ fn version(path: &Path) -> std::io::Result<String> {
 impl Plugin {
     /// Whether this file is one: an executable, or a shared library.
     pub fn is_at(path: &Path) -> bool {
-        path.metadata().is_ok_and(|file| file.is_file() && (is_native(path) || file.mode() & 0o111 != 0))
+        // One that lacks its permission fails to load, rather than going unnoticed.
+        let is_script = || std::fs::read(path).is_ok_and(|content| content.starts_with(b"#!"));
+        path.metadata().is_ok_and(|file| file.is_file() && (is_native(path) || file.mode() & 0o111 != 0 || is_script()))
     }
 
     /// Its description comes from the folder `cache` until its file changes, so this seldom runs anything.
