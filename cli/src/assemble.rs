@@ -118,13 +118,16 @@ pub(crate) async fn assemble(home: &Home, launch: &Launch, api_key: &ApiKey, pas
     }
     api_key.0.iter().filter(|key| Secrets::looks_real(key)).for_each(|key| secrets.add("api-key", key));
     let plugins = plugins::all(home, &past.cwd, &settings, launch)?;
-    let (mcp::Tools { tools, deferred, warnings }, environment) =
+    let (mcp::Tools { tools, deferred, warnings, sign_ins }, environment) =
         equip(home, &settings, launch, past, secrets, &plugins).await?;
     let resources = Resources::load_within(&environment, home, &past.cwd, &settings, launch, &plugins)?;
     let place = |plugin| Placed { plugin, cwd: past.cwd.clone(), environment: Arc::new(environment.clone()) };
     let plugins: Vec<_> = plugins.into_iter().map(place).collect();
     let (mut agent, thinking) =
         (Agent::new(endpoint.clone()).environment(environment), endpoint.nearest_level(thinking));
+    for (server, oauth) in sign_ins {
+        agent = agent.changing_secrets(move |secrets| oauth.add_secrets(&server, secrets));
+    }
     for pattern in if launch.fallback.is_empty() { &settings.fallback_models } else { &launch.fallback } {
         let (fallback, _) = models.find(pattern, None)?;
         agent = agent.fallback(connect(&fallback)?);
@@ -215,8 +218,8 @@ async fn equip(
 }
 
 fn undo_tool(past: &Past) -> Option<Arc<dyn Tool>> {
-    let (store, stream) = (past.store.clone()?, past.id.as_u128());
-    Some(Arc::new(oncely_tools::restore(move |digest| store.blob(stream, digest).map_err(std::io::Error::other))))
+    let reader = crate::reader::Reader::of(past.store.as_ref()?, past.id);
+    Some(Arc::new(oncely_tools::restore(move |digest| reader.family_blob(digest).map_err(std::io::Error::other))))
 }
 
 fn choose_model(models: &Models, settings: &Settings, launch: &Launch, past: &Past) -> Result<(Name, Thinking)> {

@@ -1,4 +1,4 @@
-//! A session as JSON Lines that can be checked and resumed on another machine.
+//! A session and its sub-agents as JSON Lines that can be checked and resumed on another machine.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -9,11 +9,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use oncely_engine::store::{Cursor, Digest};
-use oncely_engine::{Entry, Uuid};
+use oncely_engine::{Entry, Header, Original, Record, Uuid};
 use serde::{Deserialize, Serialize};
 
 use crate::config::read_text;
-use crate::reader::{Reader, unbase64};
+use crate::reader::{Reader, decode_entry, unbase64};
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
@@ -25,6 +25,9 @@ enum Line {
     OncelyBundle {
         version: u32,
         session: Uuid,
+        /// How many sessions follow this one.
+        #[serde(default)]
+        following: usize,
     },
     /// Each comes before the first record that names it.
     Blob {
@@ -45,8 +48,9 @@ enum Line {
 }
 
 /// The chain's head vouches for every record, and the records for every blob.
-fn statement(session: Uuid, head: Cursor) -> String {
-    format!("{MARK} {VERSION} {session} {} {}", head.seq, head.hash)
+fn statement(heads: &[(Uuid, Cursor)]) -> String {
+    let heads: String = heads.iter().map(|(session, head)| format!(" {session} {} {}", head.seq, head.hash)).collect();
+    format!("{MARK} {VERSION}{heads}")
 }
 
 fn read_key<K, E: std::fmt::Display>(path: &Path, parse: impl Fn(&str) -> Result<K, E>, how: &str) -> Result<K> {
@@ -71,21 +75,25 @@ pub(crate) fn write(reader: &Reader, key: Option<&SigningKey>, out: &mut dyn Wri
             .and_then(|()| out.write_all(b"\n"))
             .map_err(Error::output)
     };
-    put(Line::OncelyBundle { version: VERSION, session: reader.id })?;
-    let (mut head, mut written) = (Cursor::start(reader.id.as_u128()), HashSet::new());
-    for record in reader.records()? {
-        let payload;
-        (head, payload) = record?;
-        for digest in
-            crate::reader::decode_entry(head, &payload)?.record.blobs().filter(|digest| written.insert(*digest))
-        {
-            put(Line::Blob { hash: digest.to_string(), data: BASE64_STANDARD.encode(reader.blob(digest)?) })?;
+    let (sub_agents, mut heads) = (reader.sub_agents()?, Vec::new());
+    for (reader, following) in std::iter::once(reader).chain(&sub_agents).zip((0..=sub_agents.len()).rev()) {
+        put(Line::OncelyBundle { version: VERSION, session: reader.id, following })?;
+        let (mut head, mut written) = (Cursor::start(reader.id.as_u128()), HashSet::new());
+        for record in reader.records()? {
+            let payload;
+            (head, payload) = record?;
+            for digest in decode_entry(head, &payload)?.record.blobs().filter(|digest| written.insert(*digest)) {
+                put(Line::Blob { hash: digest.to_string(), data: BASE64_STANDARD.encode(reader.blob(digest)?) })?;
+            }
+            put(Line::Record { seq: head.seq, hash: head.hash.to_string(), data: BASE64_STANDARD.encode(payload) })?;
         }
-        put(Line::Record { seq: head.seq, hash: head.hash.to_string(), data: BASE64_STANDARD.encode(payload) })?;
+        heads.push((reader.id, head));
+        let key = key.filter(|_| following == 0);
+        let signature = key.map(|key| BASE64_STANDARD.encode(key.sign(statement(&heads).as_bytes()).to_bytes()));
+        let public_key = key.map(|key| BASE64_STANDARD.encode(key.verifying_key()));
+        put(Line::End { records: head.seq, head: head.hash.to_string(), public_key, signature })?;
     }
-    let signature = key.map(|key| BASE64_STANDARD.encode(key.sign(statement(reader.id, head).as_bytes()).to_bytes()));
-    let public_key = key.map(|key| BASE64_STANDARD.encode(key.verifying_key()));
-    put(Line::End { records: head.seq, head: head.hash.to_string(), public_key, signature })
+    Ok(())
 }
 
 pub(crate) fn is_bundle(path: &Path) -> bool {
@@ -96,19 +104,23 @@ pub(crate) fn is_bundle(path: &Path) -> bool {
 }
 
 pub(crate) enum Piece {
+    /// What follows is of this session. All but the first are its sub-agents.
+    Session(Uuid),
     Blob(Vec<u8>),
     Record(Cursor, Vec<u8>),
 }
 
 /// A bundle that has been checked to its end.
 pub(crate) struct Seal {
-    pub session: Uuid,
     pub signer: Option<VerifyingKey>,
 }
 
 #[derive(Default)]
 struct Checker {
     head: Option<(Uuid, Cursor)>,
+    /// Those of the sessions that have ended.
+    heads: Vec<(Uuid, Cursor)>,
+    following: usize,
     blobs: HashSet<Digest>,
     seal: Option<Seal>,
 }
@@ -128,7 +140,7 @@ pub(crate) fn read(path: &Path, mut each: impl FnMut(Piece)) -> Result<Seal> {
                 .map(&mut each);
         }
     }
-    let records = checker.head.map_or(0, |(_, head)| head.seq);
+    let records = checker.head.or(checker.heads.pop()).map_or(0, |(_, head)| head.seq);
     checker.seal.ok_or_else(|| {
         Error::Damaged(format!("{} is cut short after record {records}; export the session again", path.display()))
     })
@@ -139,14 +151,19 @@ impl Checker {
         let decode = |data: &str| unbase64(data).map_err(|error| error.to_string());
         match (line, &mut self.head) {
             _ if self.seal.is_some() => return Err("something follows the bundle's end".into()),
-            (Line::OncelyBundle { version: VERSION, session }, None) => {
-                self.head = Some((session, Cursor::start(session.as_u128())))
+            (Line::OncelyBundle { version: VERSION, session, following }, None) => {
+                if !self.heads.is_empty() && following != self.following - 1 {
+                    return Err("a sub-agent is missing".into());
+                }
+                (self.head, self.following) = (Some((session, Cursor::start(session.as_u128()))), following);
+                self.blobs.clear();
+                return Ok(Some(Piece::Session(session)));
             }
             (Line::OncelyBundle { version, .. }, None) => {
                 return Err(format!("bundle format {version} needs a later version of Oncely"));
             }
             (Line::OncelyBundle { .. }, Some(_)) | (_, None) => {
-                return Err("a bundle has one header, on its first line".into());
+                return Err("each session has one header, on its first line".into());
             }
             (Line::Blob { hash, data }, Some(_)) => {
                 let content = decode(&data)?;
@@ -154,31 +171,37 @@ impl Checker {
                 self.blobs.insert(digest.ok_or(format!("blob {hash} fails its checksum"))?);
                 return Ok(Some(Piece::Blob(content)));
             }
-            (Line::Record { seq, hash, data }, Some((_, head))) => {
+            (Line::Record { seq, hash, data }, Some((session, head))) => {
                 let payload = decode(&data)?;
                 *head = head.after(&payload);
                 if head.seq != seq || head.hash.to_hex().as_str() != hash {
                     return Err(format!("record {} is missing or fails its checksum", head.seq));
                 }
                 let entry = Entry::decode(&payload).ok_or(format!("record {seq} needs a later version of Oncely"))?;
+                let parent = self.heads.first().map(|(parent, _)| *parent);
+                let begins = |header: &Header| header.id == *session && (parent.is_none() || header.parent == parent);
+                if seq == 1 && !matches!(&entry.record, Record::Created(header) if begins(header)) {
+                    return Err("the record does not begin its session".into());
+                }
                 let missing = entry.record.blobs().find(|digest| !self.blobs.contains(digest));
                 return missing.map_or(Ok(Some(Piece::Record(*head, payload))), |digest| {
                     Err(format!("record {seq} names blob {digest}, which is missing"))
                 });
             }
-            (Line::End { records, head: hash, public_key, signature }, Some((session, head))) => {
-                if records != head.seq || head.hash.to_hex().as_str() != hash {
+            (Line::End { records, head: hash, public_key, signature }, Some((_, head))) => {
+                if records == 0 || records != head.seq || head.hash.to_hex().as_str() != hash {
                     return Err(format!("record {} is missing", head.seq + 1));
                 }
+                self.heads.extend(self.head.take());
                 let verify = || {
                     let key = VerifyingKey::try_from(&decode(public_key.as_ref()?).ok()?[..]).ok()?;
                     let signature = Signature::from_slice(&decode(signature.as_ref()?).ok()?).ok()?;
-                    key.verify_strict(statement(*session, *head).as_bytes(), &signature).ok().map(|()| key)
+                    key.verify_strict(statement(&self.heads).as_bytes(), &signature).ok().map(|()| key)
                 };
                 let signer = (public_key.is_some() || signature.is_some())
                     .then(|| verify().ok_or("the signature does not match the records"))
                     .transpose()?;
-                self.seal = Some(Seal { session: *session, signer });
+                self.seal = (self.following == 0).then_some(Seal { signer });
             }
         }
         Ok(None)
@@ -187,20 +210,22 @@ impl Checker {
 
 /// A whole bundle in memory.
 pub(crate) struct Loaded {
-    pub session: Uuid,
-    pub records: Vec<Vec<u8>>,
-    pub blobs: Vec<Vec<u8>>,
+    /// The session and then its sub-agents, each with at least its first record.
+    pub sessions: Vec<Original>,
+    /// The first one's.
     pub head: Option<Cursor>,
 }
 
 pub(crate) fn load(path: &Path) -> Result<Loaded> {
-    let (mut records, mut blobs, mut head) = (Vec::new(), Vec::new(), None);
-    let seal = read(path, |piece| match piece {
-        Piece::Blob(content) => blobs.push(content),
-        Piece::Record(cursor, payload) => {
-            head = Some(cursor);
-            records.push(payload);
+    let (mut sessions, mut head) = (Vec::<Original>::new(), None);
+    read(path, |piece| match (piece, &mut sessions[..]) {
+        (Piece::Session(id), _) => sessions.push(Original { id, ..Original::default() }),
+        (Piece::Blob(content), [.., session]) => session.blobs.push(content),
+        (Piece::Record(cursor, payload), [before @ .., session]) => {
+            head = if before.is_empty() { Some(cursor) } else { head };
+            session.records.push(payload);
         }
+        (_, []) => unreachable!("a header comes first"),
     })?;
-    Ok(Loaded { session: seal.session, records, blobs, head })
+    Ok(Loaded { sessions, head })
 }

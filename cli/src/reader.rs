@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oncely_engine::store::{self, Cursor, Digest};
-use oncely_engine::{Entries, Entry, Listing, State, Store, Uuid, adopt_session};
+use oncely_engine::{Entries, Entry, Listing, State, Store, Uuid, adopt_sessions};
 use serde_json::{Value, json};
 
 use crate::places::Place;
@@ -17,6 +17,7 @@ const OWNER_PATIENCE: Duration = Duration::from_secs(2);
 /// About how many bytes of records one answer of the owner holds.
 const PAGE_BYTES: usize = 1 << 20;
 
+#[derive(Clone)]
 pub(crate) enum Source {
     File(Store),
     Owner(Client),
@@ -28,8 +29,8 @@ impl Source {
             return crate::cluster::read(name).map(Self::File);
         }
         if path.extension().is_none_or(|extension| extension != "redb") && bundle::is_bundle(path) {
-            let (bundle::Loaded { session, records, blobs, .. }, store) = (bundle::load(path)?, Store::in_memory());
-            let adopted = adopt_session(&store, session, &records, blobs, None);
+            let store = Store::in_memory();
+            let adopted = adopt_sessions(&store, bundle::load(path)?.sessions, None);
             // The caller is not async, and this waits only for the store's own thread.
             std::thread::scope(|scope| scope.spawn(|| wait_for(adopted)).join().expect("copying does not panic"))??;
             return Ok(Self::File(store));
@@ -116,6 +117,14 @@ impl Reader {
         Self { source: Source::File(store.clone()), id }
     }
 
+    /// Oldest first.
+    pub(crate) fn sub_agents(&self) -> Result<Vec<Self>> {
+        let mut children = self.source.listings()?;
+        children.retain(|listing| listing.header.parent == Some(self.id));
+        children.sort_by_key(|listing| listing.created);
+        Ok(children.into_iter().map(|child| Self { source: self.source.clone(), id: child.header.id }).collect())
+    }
+
     /// Every entry, checked against the chain here, wherever it comes from.
     pub(crate) fn entries(&self) -> Result<Each<'_, Entry>> {
         Ok(match &self.source {
@@ -177,6 +186,12 @@ impl Reader {
                 client.ask(json!({"type": "get_blob", "sessionId": self.id, "digest": digest}))?,
             )?),
         }
+    }
+
+    /// Content that an undo puts back, which a sub-agent may have kept.
+    pub(crate) fn family_blob(&self, digest: Digest) -> Result<Vec<u8>> {
+        self.blob(digest)
+            .or_else(|error| self.sub_agents()?.iter().find_map(|child| child.blob(digest).ok()).ok_or(error))
     }
 }
 

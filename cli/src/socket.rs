@@ -1,12 +1,12 @@
 //! The Unix socket on which a store's owner answers other processes, in the RPC protocol.
 
-use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -93,9 +93,10 @@ impl Drop for Listener {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Client {
     store: PathBuf,
-    connection: RefCell<BufReader<UnixStream>>,
+    connection: Arc<Mutex<BufReader<UnixStream>>>,
 }
 
 impl Client {
@@ -106,7 +107,7 @@ impl Client {
             connection.write_all(&std::fs::read(store.with_extension("key"))?).map(|()| connection)
         };
         let connection = connect().map_err(Error::io("reach the session's owner"))?;
-        let client = Self { store: store.into(), connection: RefCell::new(BufReader::new(connection)) };
+        let client = Self { store: store.into(), connection: Arc::new(Mutex::new(BufReader::new(connection))) };
         client.set_patience(Some(FIRST_ANSWER_PATIENCE));
         client.ask(serde_json::json!({"type": "ping"}))?;
         client.set_patience(Some(ANSWER_PATIENCE));
@@ -114,7 +115,7 @@ impl Client {
     }
 
     pub(crate) fn set_patience(&self, patience: Option<Duration>) {
-        self.connection.borrow().get_ref().set_read_timeout(patience).ok();
+        self.connection.lock().unwrap().get_ref().set_read_timeout(patience).ok();
     }
 
     fn lost(&self, error: &io::Error) -> Error {
@@ -125,7 +126,8 @@ impl Client {
     /// Sends a command and gives its response's data.
     pub(crate) fn ask(&self, command: Value) -> Result<Value> {
         self.connection
-            .borrow_mut()
+            .lock()
+            .unwrap()
             .get_mut()
             .write_all(format!("{command}\n").as_bytes())
             .map_err(|error| self.lost(&error))?;
@@ -140,7 +142,7 @@ impl Client {
     /// The next event or response, or `None` once the owner has gone.
     pub(crate) fn next(&self) -> Result<Option<Value>> {
         let mut line = String::new();
-        self.connection.borrow_mut().read_line(&mut line).map_err(|error| self.lost(&error))?;
+        self.connection.lock().unwrap().read_line(&mut line).map_err(|error| self.lost(&error))?;
         Ok(serde_json::from_str(&line).ok())
     }
 }

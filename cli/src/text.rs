@@ -125,13 +125,15 @@ pub(crate) fn hold_advice(hold: &Hold, call: &str, session: &str) -> String {
         )
     };
     match hold {
-        Hold::InDoubt { call, key, .. } if let Some((tool, args)) = hold.approval_below() => {
-            let label = format!(
-                "{}` of a sub-agent `{}",
-                oncely_engine::label(tool, args),
-                short(oncely_engine::child_of(*key))
-            );
-            hold_advice(&Hold::Approval { call: *call, key: *key }, &label, session)
+        Hold::SubAgent { call, key, below: Some(below) } => {
+            let (call, child, key) = (*call, short(oncely_engine::child_of(*key)), below.key);
+            let label = format!("{}` of a sub-agent `{child}", oncely_engine::label(&below.tool, &below.args));
+            let own = if below.needs_approval {
+                Hold::Approval { call, key }
+            } else {
+                Hold::InDoubt { call, key, known: String::new() }
+            };
+            hold_advice(&own, &label, session)
         }
         Hold::InDoubt { key, known, .. } => {
             let known = if known.is_empty() { String::new() } else { format!(" {}", brief(known, 300)) };
@@ -152,7 +154,7 @@ pub(crate) fn hold_advice(hold: &Hold, call: &str, session: &str) -> String {
         Hold::Incomplete => format!(
             "it was salvaged, and calls that it does not show may have had effects.\nCheck, then run: oncely resolve {session} --run-again"
         ),
-        Hold::CrashLoop => format!(
+        Hold::CrashLoop | Hold::SubAgent { below: None, .. } => format!(
             "the process has died five times at the same step.\nRemove the cause, then run: oncely resolve {session} --run-again, or oncely abort {session}"
         ),
     }

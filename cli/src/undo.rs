@@ -1,13 +1,13 @@
 //! Working out which files to put back, from the journal and the files as they are now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use oncely_engine::audit::Call;
 use oncely_engine::{CallState, Seq, label};
 use oncely_tools::{Effect, FileChange, Restore};
 
-use crate::commands::audit::{each_call, summary::Summary};
+use crate::commands::audit::{each_call_of_family, summary::Summary};
 use crate::reader::Reader;
 use crate::{Error, Result, text};
 
@@ -42,22 +42,26 @@ struct History {
 pub(crate) fn plan(reader: &Reader, scope: &Scope, force: bool) -> Result<Plan> {
     let (summary, hindsight) = Summary::of(reader)?;
     let (mut plan, mut files, mut keys) = (Plan::default(), BTreeMap::<PathBuf, History>::new(), Vec::new());
-    each_call(reader, hindsight, |call| {
+    let (mut beyond, mut sub_agents) = (Vec::new(), HashSet::new());
+    each_call_of_family(reader, hindsight, |call, below| {
         let named = matches!(scope, Scope::Call(key) | Scope::Since(key) if call.key.to_string().starts_with(&key.to_ascii_lowercase()));
         if named && !keys.contains(&call.key) {
             keys.push(call.key);
         }
         let within = match scope {
-            Scope::Call(_) => named,
+            Scope::Call(_) => named || below.is_some_and(|(.., parent)| keys.contains(&parent)),
             Scope::Since(_) => !keys.is_empty(),
-            Scope::After(node) => call.id.reply > *node,
+            Scope::After(node) => below.map_or(call.id, |(_, parent, _)| parent).reply > *node,
         };
+        sub_agents.extend(below.map(|(.., parent)| parent));
         if within {
-            plan.beyond.extend(beyond_files(&call));
+            beyond.extend(beyond_files(&call).map(|line| (call.key, line)));
             note(&mut files, call);
         }
         Ok(())
     })?;
+    // A sub-agent's own calls account for all that it did.
+    plan.beyond = beyond.into_iter().filter(|(key, _)| !sub_agents.contains(key)).map(|(_, line)| line).collect();
     if let (Scope::Call(key) | Scope::Since(key), 0 | 2..) = (scope, keys.len()) {
         let found = if keys.is_empty() { "no call has" } else { "several calls have" };
         return Err(Error::Usage(format!("{found} a key that starts with `{key}`; `oncely audit` shows the keys")));

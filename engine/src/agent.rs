@@ -7,6 +7,8 @@ use crate::hooks::Hooks;
 use crate::machine::Setup;
 use crate::{Hook, Millis, Model, Rules, Thinking};
 
+type SecretSource = Arc<dyn Fn(&mut Secrets) + Send + Sync>;
+
 /// A model with its tools, instructions and rules. It holds no state, so one can serve any number of sessions.
 #[derive(Clone)]
 pub struct Agent {
@@ -14,6 +16,7 @@ pub struct Agent {
     pub(crate) models: Vec<Arc<dyn Model>>,
     pub(crate) environment: Arc<Environment>,
     pub(crate) hooks: Hooks,
+    changing_secrets: Vec<SecretSource>,
     tools: Vec<Arc<dyn Tool>>,
 }
 
@@ -30,6 +33,7 @@ impl Agent {
             models: Vec::new(),
             environment: Arc::default(),
             hooks: Hooks::default(),
+            changing_secrets: Vec::new(),
             tools: Vec::new(),
         }
     }
@@ -110,6 +114,16 @@ impl Agent {
     pub fn environment(self, mut environment: Environment) -> Self {
         environment.secrets.absorb(&self.environment.secrets);
         Self { environment: Arc::new(environment), ..self }
+    }
+
+    /// Has `add` name more secrets before and after each call, for those that are replaced during a run.
+    pub fn changing_secrets(mut self, add: impl Fn(&mut Secrets) + Send + Sync + 'static) -> Self {
+        self.changing_secrets.push(Arc::new(add));
+        self
+    }
+
+    pub(crate) fn refresh_secrets(&mut self) {
+        self.changing_secrets.iter().for_each(|add| add(&mut Arc::make_mut(&mut self.environment).secrets));
     }
 
     pub(crate) fn find_tool(&self, name: &str) -> Option<Arc<dyn Tool>> {

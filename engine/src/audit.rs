@@ -157,6 +157,9 @@ impl Auditor {
                     (call.state, call.repeat) = (CallState::AwaitingApproval, repeat)
                 });
             }
+            Record::Held(hold @ Hold::SubAgent { call, key, .. }) => self.update(*call, *key, *at, |call, _| {
+                call.state = if hold.needs_approval() { CallState::AwaitingApproval } else { CallState::InDoubt };
+            }),
             Record::Approved { call, by } => self.each(
                 |open| open.id == *call,
                 |call| {

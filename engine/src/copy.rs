@@ -1,7 +1,7 @@
 //! Making a session from another one's records.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use oncely_store::{Batch, Digest, Journal, Store, Urgency};
 use oncely_tools::Effect;
@@ -35,27 +35,45 @@ pub async fn copy_session<E: From<Error>>(
         }
         copy.add(&entry.encode(), &entry);
     }
-    Ok(copy.finish(header.cwd, incomplete).await?)
+    copy.go_on_in(header.cwd, incomplete);
+    Ok(commit(vec![copy]).await?.remove(0))
 }
 
-/// Like [`copy_session`], but keeps the session's id and its records byte for byte, and so its hash chain.
-/// With a `cwd`, the session goes on there. Without, nothing is added, which is right only for reading it.
-pub async fn adopt_session(
-    store: &Store,
-    id: Uuid,
-    records: &[Vec<u8>],
-    blobs: Vec<Vec<u8>>,
-    cwd: Option<PathBuf>,
-) -> Result<State, Error> {
-    let mut copy = Copy::new(store, id)?;
-    for (seq, record) in (1..).zip(records) {
-        copy.add(record, &Entry::decode(record).ok_or_else(|| Error::NewerRecord { path: store.path().into(), seq })?);
+/// A session's records as they were hashed, with the blobs that they name.
+#[derive(Debug, Default)]
+#[allow(missing_docs)]
+pub struct Original {
+    pub id: Uuid,
+    pub records: Vec<Vec<u8>>,
+    pub blobs: Vec<Vec<u8>>,
+}
+
+/// Like [`copy_session`], but keeps each session's id and its records byte for byte, and so its hash chain.
+/// With a `cwd`, they go on there. Without, nothing is added, which is right only for reading them.
+pub async fn adopt_sessions(store: &Store, originals: Vec<Original>, cwd: Option<&Path>) -> Result<Vec<State>, Error> {
+    let adopt = |Original { id, records, blobs }| {
+        let mut copy = Copy::new(store, id)?;
+        for (seq, record) in (1..).zip(&records) {
+            let entry = Entry::decode(record).ok_or_else(|| Error::NewerRecord { path: store.path().into(), seq })?;
+            copy.add(record, &entry);
+        }
+        copy.batch.blobs.extend(blobs.into_iter().map(Into::into));
+        cwd.into_iter().for_each(|cwd| copy.go_on_in(cwd.into(), false));
+        Ok(copy)
+    };
+    commit(originals.into_iter().map(adopt).collect::<Result<_, Error>>()?).await
+}
+
+/// One transaction, so that a crash cannot leave a shorter history that looks whole.
+async fn commit(mut copies: Vec<Copy>) -> Result<Vec<State>, Error> {
+    let batches = copies.iter_mut().map(|Copy { journal, state, batch }| {
+        (journal, Batch { note: Some(state.listing().note()), ..std::mem::take(batch) })
+    });
+    Journal::submit_together(batches, Urgency::Now);
+    for copy in &mut copies {
+        copy.journal.flush().await?;
     }
-    copy.batch.blobs.extend(blobs.into_iter().map(Into::into));
-    match cwd {
-        Some(cwd) => copy.finish(cwd, false).await,
-        None => copy.commit().await,
-    }
+    Ok(copies.into_iter().map(|copy| copy.state).collect())
 }
 
 struct Copy {
@@ -74,8 +92,9 @@ impl Copy {
         self.state.apply(entry);
     }
 
-    async fn finish(mut self, cwd: PathBuf, incomplete: bool) -> Result<State, Error> {
-        let open = self.state.calls().filter(|call| call.outcome.is_none() && call.hold.is_none());
+    fn go_on_in(&mut self, cwd: PathBuf, incomplete: bool) {
+        let is_under_way = |hold: &Option<Hold>| matches!(hold, None | Some(Hold::SubAgent { .. }));
+        let open = self.state.calls().filter(|call| call.outcome.is_none() && is_under_way(&call.hold));
         let started = open.filter_map(|call| call.intent.as_ref().filter(|intent| intent.effect != Effect::ReadOnly));
         let known = || "It was under way when this session was copied from another.".to_owned();
         let doubts = started.map(|intent| Hold::InDoubt { call: intent.call, key: intent.key, known: known() });
@@ -84,13 +103,5 @@ impl Copy {
             let entry = Entry { at: System.now(), record };
             self.add(&entry.encode(), &entry);
         }
-        self.commit().await
-    }
-
-    /// One transaction, so that a crash cannot leave a shorter history that looks whole.
-    async fn commit(mut self) -> Result<State, Error> {
-        self.journal.submit(Batch { note: Some(self.state.listing().note()), ..self.batch }, Urgency::Now);
-        self.journal.flush().await?;
-        Ok(self.state)
     }
 }

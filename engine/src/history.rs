@@ -144,8 +144,10 @@ impl State {
         let mut status = self.status();
         if let Status::Held(holds) = &mut status {
             for hold in holds {
-                if let crate::Hold::InDoubt { known, .. } = hold {
-                    known.clear();
+                match hold {
+                    crate::Hold::InDoubt { known, .. } => known.clear(),
+                    crate::Hold::SubAgent { below: Some(below), .. } => below.args = "{}".into(),
+                    _ => {}
                 }
             }
         }

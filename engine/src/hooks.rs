@@ -24,7 +24,8 @@ pub trait Hook: Send + Sync {
     /// What to call it in an error.
     fn name(&self) -> &str;
 
-    /// A reason to refuse a call that the policy allows. A hook that fails refuses it too.
+    /// A reason to refuse a call that the policy allows. A hook that fails refuses it too. The tool has not yet
+    /// checked the arguments.
     fn before_tool<'a>(&'a self, _tool: &'a str, _call: &'a Call) -> HookResult<'a, String> {
         nothing()
     }
@@ -34,9 +35,9 @@ pub trait Hook: Send + Sync {
         nothing()
     }
 
-    /// Whether to ask [`context`](Self::context), which costs a copy of the conversation's outline per request.
+    /// Say no to skip [`context`](Self::context), which costs a copy of the conversation's outline per request.
     fn adds_context(&self) -> bool {
-        false
+        true
     }
 
     /// A note to append to the conversation before the next request.

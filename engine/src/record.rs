@@ -461,15 +461,37 @@ pub enum Hold {
     CrashLoop,
     /// The session was salvaged, and the original had later records whose effects it does not show.
     Incomplete,
+    /// The call's sub-agent is held, and an answer for the call goes to it. Without `below`, it keeps crashing.
+    SubAgent { call: CallId, key: Key, below: Option<HeldBelow> },
+}
+
+/// The call of a sub-agent that holds its parent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct HeldBelow {
+    pub key: Key,
+    pub tool: String,
+    pub args: Arc<str>,
+    /// Otherwise it is in doubt.
+    pub needs_approval: bool,
 }
 
 impl Hold {
+    /// Whether it is answered by approving or denying, rather than by resolving.
+    pub fn needs_approval(&self) -> bool {
+        matches!(
+            self,
+            Self::Approval { .. } | Self::SubAgent { below: Some(HeldBelow { needs_approval: true, .. }), .. }
+        )
+    }
+
     /// The call that waits, and the key to answer for.
     pub fn call(&self) -> Option<(CallId, Key)> {
         match self {
-            Self::InDoubt { call, key, .. } | Self::Insisted { call, key } | Self::Approval { call, key } => {
-                Some((*call, *key))
-            }
+            Self::InDoubt { call, key, .. }
+            | Self::Insisted { call, key }
+            | Self::Approval { call, key }
+            | Self::SubAgent { call, key, .. } => Some((*call, *key)),
             Self::CrashLoop | Self::Incomplete => None,
         }
     }

@@ -10,8 +10,8 @@ use uuid::Uuid;
 
 use crate::driver::{Driver, Line};
 use crate::{
-    Agent, Answer, Decision, End, Error, Header, Hold, Limits, Record, Rules, Session, State, Status, Submission,
-    System, Verdict,
+    Agent, Answer, Decision, End, Error, Header, HeldBelow, Hold, Limits, Record, Refusal, Rules, Session, State,
+    Status, Submission, System, Verdict,
 };
 
 const NAME: &str = "agent";
@@ -68,10 +68,10 @@ async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError
     } else {
         child.suspend().await?;
     }
-    let (rest, held) = (child.rest().await?, child.read(what_holds).await?);
+    let (rest, below) = (child.rest().await?, child.read(what_holds).await?);
     child.close().await?;
     let output = match rest.status {
-        Status::Held(_) => return Err(format!("{HELD} {held}").into()),
+        Status::Held(_) => return line.hold_for(below).await,
         Status::New | Status::Running | Status::Waiting(_) => return Err(Stopped.into()),
         Status::Ended(End::Done) => Output::text(rest.answer),
         Status::Ended(End::Failed(why) | End::Limit(why)) => {
@@ -85,30 +85,11 @@ async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError
     Ok(output.with_details(&serde_json::json!({"sessionId": child.id()})))
 }
 
-const HELD: &str = "its sub-agent is held:";
-const APPROVAL: &str = "it asks for approval of";
-
-impl Hold {
-    /// If this holds a parent for a call of its sub-agent's that needs approval: that call's tool and arguments.
-    /// Answer it on the parent, with [`Decision::Approve`] or [`Decision::Deny`].
-    pub fn approval_below(&self) -> Option<(&str, &str)> {
-        let Self::InDoubt { known, .. } = self else { return None };
-        known
-            .strip_prefix("The tool gave an error: ")?
-            .strip_prefix(HELD)?
-            .trim_start()
-            .strip_prefix(APPROVAL)?
-            .trim_start()
-            .split_once(' ')
-    }
-}
-
-fn what_holds(state: &State) -> String {
-    let describe = |call: &crate::OpenCall| match call.hold.as_ref()? {
-        Hold::Approval { .. } => Some(format!("{APPROVAL} {} {}", call.tool, call.args)),
-        _ => Some(format!("`{}` is in doubt; your answer is about that call.", call.label())),
-    };
-    state.calls().find_map(describe).unwrap_or_else(|| "it keeps crashing.".into())
+fn what_holds(state: &State) -> Option<HeldBelow> {
+    state.calls().find_map(|call| {
+        let (hold, tool, args) = (call.hold.as_ref()?, call.tool.clone(), call.args.clone());
+        Some(HeldBelow { key: hold.call()?.1, tool, args, needs_approval: hold.needs_approval() })
+    })
 }
 
 fn inheritance(driver: &Driver) -> (Store, Agent, Header, Limits) {
@@ -129,27 +110,28 @@ fn inheritance(driver: &Driver) -> (Store, Agent, Header, Limits) {
 impl Session {
     /// If `answer` is about a call that is held for its sub-agent, gives it to that, and turns it into "go on".
     pub(crate) async fn pass_down(&self, answer: Answer) -> Result<Answer, Error> {
-        let prefix = answer.key.clone().unwrap_or_default();
+        let prefix = answer.key.as_deref().unwrap_or_default().to_ascii_lowercase();
         let for_a_child = move |state: &State| {
+            let is_meant = |key: &Key| key.to_string().starts_with(&prefix);
             let held = state.calls().filter_map(|call| match &call.hold {
-                Some(Hold::InDoubt { key, known, .. })
-                    if call.tool == NAME && known.contains(HELD) && key.to_string().starts_with(&prefix) =>
-                {
-                    Some(*key)
-                }
+                Some(Hold::SubAgent { key, below, .. }) => Some((*key, below.as_ref().map(|below| below.key))),
                 _ => None,
             });
-            held.collect::<Vec<_>>()
+            held.filter(|(key, below)| is_meant(key) || below.iter().any(is_meant)).collect::<Vec<_>>()
         };
-        let [key] = self.read(for_a_child).await?[..] else { return Ok(answer) };
+        let (key, below) = match self.read(for_a_child).await?[..] {
+            [] => return Ok(answer),
+            [held] => held,
+            _ => return Err(Refusal::SeveralCalls("held for a sub-agent").into()),
+        };
         let child = Session::open(self.store(), child_of(key))?;
-        let first = child.read(|state| state.calls().find_map(|call| call.hold.as_ref()?.call())).await?;
-        let answered = match child.read(State::status).await? {
-            Status::Held(_) => {
-                child.answer_own(Answer { key: first.map(|(_, key)| key.to_string()), ..answer.clone() }).await
-            }
-            // A crash came between the two answers.
-            _ => Ok(()),
+        let is_unanswered = move |state: &State| {
+            matches!(state.status(), Status::Held(_)) && what_holds(state).map(|held| held.key) == below
+        };
+        // It is answered if a crash came between the two answers.
+        let answered = match child.read(is_unanswered).await? {
+            true => child.answer_own(Answer { key: below.map(|key| key.to_string()), ..answer.clone() }).await,
+            false => Ok(()),
         };
         child.close().await.and(answered)?;
         Ok(Answer { key: Some(key.to_string()), decision: Decision::Resolve(Verdict::RunAgain), ..answer })

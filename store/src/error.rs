@@ -6,6 +6,8 @@ use std::sync::{Arc, Once};
 
 use crate::Digest;
 
+const EXIT_DAMAGED: i32 = 6;
+
 /// Why a store could not be opened, read or written.
 #[derive(Debug, Clone, thiserror::Error)]
 #[allow(missing_docs)]
@@ -90,11 +92,14 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, F
             let report = panic::take_hook();
             panic::set_hook(Box::new(move |info| match GUARDED.replace(GUARDED.get().map(|panics| panics + 1)) {
                 None => report(info),
-                // A panic while unwinding cannot be caught.
-                Some(1) => eprintln!(
-                    "a store is damaged: redb cannot parse one of its pages; verify the store, and salvage it"
-                ),
-                Some(_) => {}
+                Some(0) => {}
+                // A panic while unwinding cannot be caught, and an abort would have a supervisor start us again.
+                Some(_) => {
+                    eprintln!(
+                        "a store is damaged: redb cannot parse one of its pages; verify the store, and salvage it"
+                    );
+                    std::process::exit(EXIT_DAMAGED)
+                }
             }));
         });
     }

@@ -83,7 +83,22 @@ impl Journal {
 
     /// Queues the pushed records and `batch` for one transaction, without waiting.
     pub fn submit(&mut self, batch: Batch, urgency: Urgency) {
-        let queued = Queued {
+        let queued = self.queued(batch);
+        self.store.shared().enqueue([queued], urgency);
+    }
+
+    /// Submits to several journals of one store, so that all of it is committed or none.
+    pub fn submit_together<'a>(all: impl IntoIterator<Item = (&'a mut Self, Batch)>, urgency: Urgency) {
+        let (stores, queued): (Vec<_>, Vec<_>) =
+            all.into_iter().map(|(journal, batch)| (journal.store.clone(), journal.queued(batch))).unzip();
+        if let Some(store) = stores.first() {
+            assert!(stores.iter().all(|other| std::ptr::eq(other.shared(), store.shared())), "they share a store");
+            store.shared().enqueue(queued, urgency);
+        }
+    }
+
+    fn queued(&mut self, batch: Batch) -> Queued {
+        Queued {
             stream: self.stream,
             cursor: self.cursor,
             log: std::mem::take(&mut self.log),
@@ -92,8 +107,7 @@ impl Journal {
             checkpoint: batch.checkpoint.map(|checkpoint| (self.cursor, checkpoint)),
             progress: self.progress.clone(),
             _claim: self.claim.clone(),
-        };
-        self.store.shared().enqueue(queued, urgency);
+        }
     }
 
     /// Bytes of records that are not yet on disk. A caller that outruns the disk should [`flush`](Self::flush).

@@ -77,7 +77,7 @@ impl Store {
         let mut writer = Writer::new(shared.clone(), Origin::Scratch(scratch));
         for bytes in segments {
             let pieces = bytes.map_err(Fault::Io).and_then(|bytes| segment::decode(next, &bytes));
-            pieces.map_err(|fault| fault.at(&shared.path))?.for_each(|queued| shared.enqueue(queued, Urgency::Soon));
+            shared.enqueue(pieces.map_err(|fault| fault.at(&shared.path))?, Urgency::Soon);
             next += 1;
             if next.is_multiple_of(RESTORED_AT_ONCE) {
                 writer.commit_queued();

@@ -213,3 +213,24 @@ async fn an_owner_that_was_replaced_commits_nothing_more() {
     shelf.lock().unwrap().swap(3, 4);
     assert!(mirrored(&shelf).is_err_and(|error| error.to_string().contains("segment 3 fails")));
 }
+
+#[test]
+fn a_second_panic_in_redb_names_the_damage_and_exits_with_6() {
+    struct PanicsAgain;
+    impl Drop for PanicsAgain {
+        fn drop(&mut self) {
+            panic!("second");
+        }
+    }
+    if std::env::var_os("PANIC_TWICE").is_some() {
+        let _ = crate::error::guarded::<()>(|| {
+            let _unwound = PanicsAgain;
+            panic!("first")
+        });
+        return;
+    }
+    let mut test = std::process::Command::new(std::env::current_exe().unwrap());
+    let ended = test.args(["a_second_panic", "--nocapture"]).env("PANIC_TWICE", "1").output().unwrap();
+    let said = String::from_utf8(ended.stderr).unwrap();
+    assert!(ended.status.code() == Some(6) && said.contains("damaged") && !said.contains("panicked"), "{said}");
+}

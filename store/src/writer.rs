@@ -48,22 +48,24 @@ impl Shared {
         })
     }
 
-    pub(crate) fn enqueue(&self, mut next: Queued, urgency: Urgency) {
+    pub(crate) fn enqueue(&self, batches: impl IntoIterator<Item = Queued>, urgency: Urgency) {
         let mut queue = self.queue.lock().unwrap();
         if let Some(refusal) = &queue.refusal {
-            return next.progress.send_modify(|progress| *progress = Err(refusal.clone()));
+            return batches.into_iter().for_each(|next| drop(next.progress.send_replace(Err(refusal.clone()))));
         }
         let wake = queue.streams.is_empty() || urgency == Urgency::Now;
         queue.urgent |= urgency == Urgency::Now;
-        match queue.streams.get_mut(&next.stream) {
-            Some(queued) => {
-                queued.checkpoint = next.checkpoint.or(queued.checkpoint.take());
-                queued.note = next.note.or(queued.note.take());
-                queued.blobs.append(&mut next.blobs);
-                queued.log.append(&mut next.log);
-                queued.cursor = next.cursor;
+        for mut next in batches {
+            match queue.streams.get_mut(&next.stream) {
+                Some(queued) => {
+                    queued.checkpoint = next.checkpoint.or(queued.checkpoint.take());
+                    queued.note = next.note.or(queued.note.take());
+                    queued.blobs.append(&mut next.blobs);
+                    queued.log.append(&mut next.log);
+                    queued.cursor = next.cursor;
+                }
+                None => drop(queue.streams.insert(next.stream, next)),
             }
-            None => drop(queue.streams.insert(next.stream, next)),
         }
         drop(queue);
         if wake {

@@ -189,8 +189,9 @@ pub trait Recorder: std::any::Any + Send + Sync {
     /// Journals changes to files that were not known beforehand, with the blobs that they name.
     fn changed(&self, changes: Vec<FileChange>, blobs: Vec<Bytes>);
 
-    /// Journals that a step has begun, or with a value that it is done. The future ends once that is on disk.
-    fn note(&self, name: &str, value: Option<String>) -> BoxFuture<'static, ()>;
+    /// Journals that a step has begun, or with a value that it is done, together with the kind and data of each record that
+    /// it attached. The future ends once that is on disk.
+    fn note(&self, name: &str, value: Option<String>, attached: Vec<(String, String)>) -> BoxFuture<'static, ()>;
 
     /// What this call has noted under `name`, in this process or an earlier one.
     fn recall(&self, name: &str) -> BoxFuture<'static, Option<Option<String>>>;
@@ -203,7 +204,7 @@ pub trait Recorder: std::any::Any + Send + Sync {
         Box::new(())
     }
 
-    /// Adds a record of the application's own to the transaction that commits this call's result.
+    /// What [`Call::attach`] does outside a step.
     fn attach(&self, kind: String, data: String);
 
     /// Whether a call on `whole` may show `part`: the rules for this tool and for `read` are no stricter about it.

@@ -1,5 +1,6 @@
 //! What a [`Stepwise`](crate::Effect::Stepwise) tool can do across restarts.
 
+use std::cell::RefCell;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
@@ -11,14 +12,27 @@ use crate::{Call, Key, ToolError};
 /// The wall clock may be set, or the machine may sleep.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
 
+tokio::task_local! {
+    /// What the step that is being polled has attached.
+    static ATTACHED: RefCell<Vec<(String, String)>>;
+}
+
 /// The call was cancelled, or its process is stopping, between two steps. Pass it on with `?`.
 #[derive(Debug, thiserror::Error)]
 #[error("the call was stopped between two steps")]
 pub struct Stopped;
 
 impl Call {
+    /// Commits a record of the application's own in the same transaction as the result of the step that this is called
+    /// in, or else of the call. Without that result there is no record, so a lookup must attach what its tool would.
+    pub fn attach(&self, kind: impl Into<String>, data: impl Into<String>) {
+        let mut record = Some((kind.into(), data.into()));
+        ATTACHED.try_with(|attached| attached.borrow_mut().extend(record.take())).ok();
+        record.into_iter().for_each(|(kind, data)| self.recorder.attach(kind, data));
+    }
+
     /// Runs `work` at most once for this call and `name`, and journals its result as JSON. After a restart the result
-    /// is given again. If `work` fails or is cut short, the call is in doubt.
+    /// is given again. `work` gets a key of the step's own. If it fails or is cut short, the call is in doubt.
     pub async fn step<T, F>(&self, name: &str, work: impl FnOnce(Key) -> F) -> Result<T, ToolError>
     where
         T: Serialize + DeserializeOwned,
@@ -44,16 +58,16 @@ impl Call {
             }
             Some(None) => {}
             None if self.stopping.is_cancelled() => return Err(Stopped.into()),
-            None => self.recorder.note(name, None).await,
+            None => self.recorder.note(name, None, Vec::new()).await,
         }
-        let running = tokio::time::timeout(
-            self.step_timeout,
-            work(Key(blake3::keyed_hash(self.key.0.as_bytes(), name.as_bytes()))),
-        );
+        let key = Key(blake3::keyed_hash(self.key.0.as_bytes(), name.as_bytes()));
+        let running =
+            async { (tokio::time::timeout(self.step_timeout, work(key)).await, ATTACHED.with(RefCell::take)) };
+        let (result, attached) = ATTACHED.scope(RefCell::default(), running).await;
         let result =
-            running.await.map_err(|_| format!("its step `{name}` gave no answer within {:?}", self.step_timeout))??;
+            result.map_err(|_| format!("its step `{name}` gave no answer within {:?}", self.step_timeout))??;
         Point::BeforeStepCommit.reach();
-        self.recorder.note(name, Some(serde_json::to_string(&result)?)).await;
+        self.recorder.note(name, Some(serde_json::to_string(&result)?), attached).await;
         Point::AfterStepCommit.reach();
         Ok(result)
     }

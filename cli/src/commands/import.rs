@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use oncely_engine::{Entry, Header, Record, Store, adopt_session, copy_session};
+use oncely_engine::{Entry, Header, Record, Store, adopt_sessions, copy_session};
 
 use crate::config::{Home, locate, read_json, write_private};
 use crate::pi::{self, import::Imported};
@@ -143,13 +143,13 @@ async fn import_session(home: &Home, file: &Path) -> Result<String> {
 }
 
 async fn import_bundle(home: &Home, file: &Path) -> Result<String> {
-    let bundle::Loaded { session, records, blobs, head } = bundle::load(file)?;
-    let header = match records.first().and_then(|record| Entry::decode(record)).map(|entry| entry.record) {
-        Some(Record::Created(header)) if header.id == session => Header { cwd: home.cwd.clone(), ..header },
-        _ => return Err(Error::Damaged(format!("{} does not begin a session", file.display()))),
+    let bundle::Loaded { sessions, head } = bundle::load(file)?;
+    let Some(Record::Created(header)) = Entry::decode(&sessions[0].records[0]).map(|entry| entry.record) else {
+        unreachable!("loading checks how a session begins")
     };
+    let header = Header { cwd: home.cwd.clone(), ..header };
     let (path, name) =
-        (places::path_for(home, &home.cwd, header.name.as_deref(), session)?, places::handle(home, &header));
+        (places::path_for(home, &home.cwd, header.name.as_deref(), header.id)?, places::handle(home, &header));
     if path.exists() {
         let reader = Reader::open(&Place { path, id: None })?;
         return match reader.records()?.any(|record| record.is_ok_and(|(cursor, _)| Some(cursor) == head)) {
@@ -159,6 +159,6 @@ async fn import_bundle(home: &Home, file: &Path) -> Result<String> {
             ))),
         };
     }
-    let state = adopt_session(&Store::create(path), session, &records, blobs, Some(home.cwd.clone())).await?;
+    let state = adopt_sessions(&Store::create(path), sessions, Some(&home.cwd)).await?.remove(0);
     Ok(format!("imported {name} ({}); `oncely resume {name}` goes on\n", text::status_word(&state.status(), false)))
 }

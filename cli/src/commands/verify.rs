@@ -34,6 +34,7 @@ fn head_hash(text: &str) -> Result<String, &'static str> {
 pub(crate) struct Checked {
     pub end: Option<Cursor>,
     pub blobs: usize,
+    pub sub_agents: usize,
     /// The record whose hash was asked for.
     pub head_at: Option<u64>,
 }
@@ -60,8 +61,10 @@ impl Checked {
                 )));
             }
         };
+        let family = Some(self.sub_agents).filter(|count| *count > 0);
+        let family = family.map(|count| format!(", {}", text::count(count, "sub-agent"))).unwrap_or_default();
         text::print(format_args!(
-            "intact: {} and {}{vouched}\nhead {hash}\n",
+            "intact: {}{family} and {}{vouched}\nhead {hash}\n",
             text::count(records as usize, "record"),
             text::count(self.blobs, "blob")
         ))
@@ -84,8 +87,10 @@ impl Verify {
         }
         let mut checked = Checked::default();
         let seal = bundle::read(&place.path, |piece| match piece {
+            bundle::Piece::Session(_) => checked.sub_agents += usize::from(checked.end.is_some()),
             bundle::Piece::Blob(_) => checked.blobs += 1,
-            bundle::Piece::Record(cursor, _) => checked.observe(cursor, head),
+            bundle::Piece::Record(cursor, _) if checked.sub_agents == 0 => checked.observe(cursor, head),
+            bundle::Piece::Record(..) => {}
         })?;
         let signed = match (seal.signer, key) {
             (None, None) => "not signed, so whoever had it could have rewritten it; check it with --head",
@@ -101,20 +106,29 @@ fn check(place: &Place, head: Option<&str>) -> Result<Checked> {
     let (reader, mut checked) = (Reader::open(place)?, Checked::default());
     std::thread::scope(|scope| {
         let pages = (!reader.source.is_live()).then(|| scope.spawn(|| Store::read_only_checked(&place.path).map(drop)));
-        let mut blobs = std::collections::HashSet::new();
-        for entry in reader.entries()? {
-            let (cursor, entry) = entry?;
-            checked.observe(cursor, head);
-            for digest in entry.record.blobs().filter(|digest| blobs.insert(*digest)) {
-                reader.blob(digest).map_err(|error| {
-                    Error::with_code(error.code().into(), format!("in record {}: {error}", cursor.seq))
-                })?;
-            }
+        checked.blobs = check_chain(&reader, |cursor| checked.observe(cursor, head))?;
+        for child in reader.sub_agents()? {
+            checked.blobs += check_chain(&child, drop)?;
+            checked.sub_agents += 1;
         }
-        checked.blobs = blobs.len();
         let pages = pages.map(|pages| pages.join().expect("the store turns panics into errors"));
         Ok(pages.unwrap_or(Ok(())).map(|()| checked)?)
     })
+}
+
+/// Reads every record and blob, and gives the number of blobs.
+fn check_chain(reader: &Reader, mut each: impl FnMut(Cursor)) -> Result<usize> {
+    let mut blobs = std::collections::HashSet::new();
+    for entry in reader.entries()? {
+        let (cursor, entry) = entry?;
+        each(cursor);
+        for digest in entry.record.blobs().filter(|digest| blobs.insert(*digest)) {
+            let placed =
+                |error: Error| Error::with_code(error.code().into(), format!("in record {}: {error}", cursor.seq));
+            reader.blob(digest).map_err(placed)?;
+        }
+    }
+    Ok(blobs.len())
 }
 
 async fn salvage(home: &Home, place: &Place) -> Result<()> {
@@ -123,7 +137,13 @@ async fn salvage(home: &Home, place: &Place) -> Result<()> {
     }
     let original = Store::read_only(&place.path).ok();
     let found = store::salvage(&place.path)?;
-    let remains = found.iter().find(|remains| place.id.is_none_or(|id| id.as_u128() == remains.stream));
+    let is_sub_agent = |remains: &store::Remains| {
+        let first = Entry::decode(&remains.records[0]).map(|entry| entry.record);
+        let parent = if let Some(Record::Created(header)) = first { header.parent } else { None };
+        found.iter().any(|other| Some(Uuid::from_u128(other.stream)) == parent)
+    };
+    let remains =
+        found.iter().find(|remains| place.id.map_or(!is_sub_agent(remains), |id| id.as_u128() == remains.stream));
     let entries: Vec<_> =
         remains.iter().flat_map(|remains| &remains.records).map_while(|record| Entry::decode(record)).collect();
     let (Some(remains), Some(Record::Created(header))) = (remains, entries.first().map(|entry| &entry.record)) else {

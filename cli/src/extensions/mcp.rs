@@ -92,6 +92,8 @@ pub(crate) struct Tools {
     pub tools: Vec<Arc<dyn Tool>>,
     pub deferred: Vec<String>,
     pub warnings: Vec<String>,
+    /// By server. Their tokens may be replaced at any time.
+    pub sign_ins: Vec<(String, OAuth)>,
 }
 
 impl Servers {
@@ -163,6 +165,7 @@ impl Servers {
             // Connecting may have brought new ones.
             if let Transport::Http { oauth: Some(oauth), .. } = &server.config.transport {
                 oauth.add_secrets(&name, &mut environment.secrets);
+                found.sign_ins.push((name.clone(), OAuth::clone(oauth)));
             }
             let effect = |tool: &str| match for_tool(&entry.effects, tool)? {
                 Declared::ReadOnly => Some(Effect::ReadOnly),

@@ -127,13 +127,14 @@ pub(crate) fn compaction(summary: &oncely_engine::Summary) -> Value {
 
 /// Oncely's own event for a session that needs a person. `call` is the tool and arguments of the call that waits.
 pub(crate) fn hold(hold: &Hold, call: Option<(&str, &str)>) -> Value {
-    let call = hold.approval_below().or(call);
+    let call =
+        if let Hold::SubAgent { below: Some(below), .. } = hold { Some((&*below.tool, &*below.args)) } else { call };
     let (reason, known) = match hold {
-        _ if hold.approval_below().is_some() => ("approval", None),
         Hold::InDoubt { known, .. } => ("in_doubt", Some(known)),
         Hold::Insisted { .. } => ("repeat", None),
-        Hold::Approval { .. } => ("approval", None),
-        Hold::CrashLoop => ("crash_loop", None),
+        Hold::SubAgent { below: Some(below), .. } if !below.needs_approval => ("in_doubt", None),
+        Hold::Approval { .. } | Hold::SubAgent { below: Some(_), .. } => ("approval", None),
+        Hold::CrashLoop | Hold::SubAgent { below: None, .. } => ("crash_loop", None),
         Hold::Incomplete => ("incomplete", None),
     };
     json!({"type": "held", "reason": reason, "key": hold.call().map(|(_, key)| key.to_string()),

@@ -6,7 +6,7 @@ use oncely_engine::{End, Entry, Node, Record, Status};
 use serde_json::{Value, json};
 
 use crate::commands::audit::summary::Summary;
-use crate::commands::audit::{diff, each_call, to_json};
+use crate::commands::audit::{diff, each_call_of_family, to_json};
 use crate::config::Home;
 use crate::reader::Reader;
 use crate::tree::Branch;
@@ -75,10 +75,12 @@ pub(crate) fn data(home: &Home, reader: &Reader, driven: bool) -> Result<Value> 
             cost.push(json!([at, spent.cost.total(), spent.tokens.total()]));
         }
     }
-    each_call(reader, hindsight, |call| {
-        let mut row = to_json(&call, header.id, diff(reader, &call, &header.cwd)?, true);
-        row["label"] = oncely_engine::label(&call.tool, &call.args).into();
-        timeline.push((call.id.reply, row));
+    each_call_of_family(reader, hindsight, |call, below| {
+        let (by, place, prefix) =
+            below.map_or((reader, call.id, ""), |(child, parent, _)| (child, parent, "sub-agent: "));
+        let mut row = to_json(&call, by.id, diff(by, &call, &header.cwd)?, true);
+        row["label"] = format!("{prefix}{}", oncely_engine::label(&call.tool, &call.args)).into();
+        timeline.push((place.reply, row));
         Ok(())
     })?;
     timeline.sort_by_key(|(seq, _)| *seq);

@@ -163,8 +163,8 @@ fn a_person_signs_in_once_and_the_token_is_refreshed_kept_private_and_masked() {
     let scratch = Scratch::new([
         done(),
         Response::call("mcp__web__go", json!({})),
-        done(),
         bash("stat -c %a $ONCELY_HOME/oauth/*.json; cat $ONCELY_HOME/oauth/*.json"),
+        done(),
         done(),
     ]);
     scratch.configure(
@@ -178,8 +178,7 @@ fn a_person_signs_in_once_and_the_token_is_refreshed_kept_private_and_masked() {
 echo "GET /callback?code=c&state=${BASH_REMATCH[1]} HTTP/1.1" > /dev/tcp/127.0.0.1/${BASH_REMATCH[2]}"#,
     );
     finish(scratch.command(&["-p", "Go."]).env("BROWSER", scratch.path("browser")).spawn().unwrap()).ok();
-    assert_eq!(scratch.last_request().results(), ["went"]);
-    assert_eq!(scratch.run(&["-p", "Look."]).ok().err, "");
-    let shown = scratch.last_request().results().remove(0);
+    let [went, shown] = &scratch.last_request().results()[..] else { panic!("two calls were made") };
+    assert_eq!((&**went, &*scratch.run(&["-p", "Again."]).ok().err), ("went", ""));
     assert!(shown.starts_with("600") && shown.contains("web-oauth") && !shown.contains("4ccess"), "{shown}");
 }

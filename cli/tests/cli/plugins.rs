@@ -128,3 +128,34 @@ fn a_script_that_is_not_executable_is_named_rather_than_left_out() {
     scratch.configure("plugins/guard", "#!/bin/sh\n");
     scratch.job(&[]).fails(2, "is it executable?");
 }
+
+#[test]
+fn a_sub_agent_is_approved_exported_and_undone_with_its_parent() {
+    let write = |content: &str| Response::call("write", json!({"path": "a", "content": content}));
+    let agent = Response::call("agent", json!({"task": "Help."}));
+    let scratch =
+        Scratch::new([agent, write("child"), Response::say("helped"), write("parent"), Response::say("done")]);
+    scratch.put("a", "before");
+    scratch.job(&["--tools", "+agent", "--ask", "write"]).fails(3, "of a sub-agent");
+    assert_eq!(scratch.states(), ["awaiting_approval"; 2]);
+    let key = |at: usize| scratch.run(&["audit", "job", "--json"]).lines()[at]["key"].as_str().unwrap().to_owned();
+    scratch.run(&["approve", "job", &key(1)]).fails(3, "`write a` needs approval");
+    scratch.run(&["approve", "job"]).ok();
+    assert_eq!((scratch.states(), scratch.file("a").unwrap()), (vec!["done".into(); 3], "parent".into()));
+    assert!(scratch.run(&["export", "job", "--html"]).ok().out.contains("sub-agent: write"));
+
+    let bundle = scratch.run(&["export", "job"]).ok().out;
+    scratch.put("cut.jsonl", &bundle[..bundle.rfind(r#"{"type":"oncely-bundle""#).unwrap()]);
+    scratch.run(&["verify", "cut.jsonl"]).fails(6, "cut short");
+    scratch.put("job.jsonl", &bundle);
+    for source in ["job", "job.jsonl"] {
+        assert!(scratch.run(&["verify", source]).ok().out.contains("1 sub-agent and 2 blobs"));
+    }
+    assert!(scratch.run(&["verify", "job", "--salvage"]).ok().out.contains("session job-salvaged"));
+    scratch.run(&["rm", "job"]).ok();
+    scratch.run(&["import", "job.jsonl"]).ok();
+    scratch.run(&["undo", "job", "--call", &key(0)]).fails(1, "not put back");
+    let undone = scratch.run(&["undo", "job", "--all"]).ok().out;
+    assert!(scratch.file("a").unwrap() == "before" && !undone.contains("Cannot"), "{undone}");
+    assert!(scratch.run(&["audit", "job", "--diff", "--tool", "undo"]).ok().out.contains("+before"));
+}

@@ -89,6 +89,7 @@ impl Calls {
     }
 
     fn begin(&mut self, attempt: &Attempt) -> (Arc<dyn Tool>, Call) {
+        self.agent.refresh_secrets();
         let active = Active { tool: attempt.tool.clone(), ..Active::default() };
         let call = self.call(attempt, &active);
         self.active.insert(attempt.call, active);

@@ -10,7 +10,7 @@ use super::Driver;
 use super::calls::Report;
 use crate::machine::{Attempt, Input};
 use crate::state::signal_note;
-use crate::{CallId, Record, Rules};
+use crate::{CallId, HeldBelow, Record, Rules};
 
 pub(crate) struct Line {
     call: CallId,
@@ -45,6 +45,15 @@ impl Line {
         })
     }
 
+    /// Ends this task, and holds its call until a person has answered its sub-agent.
+    pub(crate) async fn hold_for<T: Send + 'static>(&self, below: Option<HeldBelow>) -> T {
+        self.ask(|driver, call, _| {
+            driver.calls.forget(call);
+            driver.feed(Input::HeldBelow(call, below));
+        })
+        .await
+    }
+
     /// Commits `record` together with the call's outcome.
     pub(crate) fn attach_record(&self, record: Record) {
         drop(self.ask::<()>(|driver, call, _| driver.attached.push((call, record))));
@@ -60,10 +69,11 @@ impl Recorder for Line {
         self.reports.send(Report::Changed(self.call, changes, blobs)).ok();
     }
 
-    fn note(&self, name: &str, value: Option<String>) -> BoxFuture<'static, ()> {
+    fn note(&self, name: &str, value: Option<String>, attached: Vec<(String, String)>) -> BoxFuture<'static, ()> {
         let name = name.to_owned();
+        let attached = attached.into_iter().map(|(kind, data)| Record::Application { kind, data }).collect();
         self.ask(|driver, call, reply| {
-            driver.feed(Input::Noted(call, name, value));
+            driver.feed(Input::With(Box::new(Input::Noted(call, name, value)), attached));
             driver.reply_after_sync(reply, ());
         })
     }

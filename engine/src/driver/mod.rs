@@ -180,6 +180,9 @@ impl Driver {
     }
 
     pub(crate) fn step(&mut self, mut input: Input) -> Result<Option<Admission>, Error> {
+        if matches!(input, Input::Observed(..)) {
+            self.calls.agent.refresh_secrets();
+        }
         mask(&mut input, &self.calls.agent.environment.secrets);
         let now = self.host.now();
         let step = self.machine.step(now, input)?;

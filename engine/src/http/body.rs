@@ -1,6 +1,7 @@
 //! Request bodies. Each turn is encoded once, and later requests send the same bytes without copying them.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,6 +13,9 @@ use crate::{Context, Request, Said, Seq};
 
 /// How the last content block of a message ends. A cache marker goes just before it.
 const BLOCK_END: &[u8] = b"}]}";
+
+/// So many new turns mean a reopened session, and are worth a second thread.
+const SHARED_FROM_TURNS: usize = 256;
 
 #[derive(Default)]
 struct Encoded {
@@ -66,8 +70,33 @@ impl Encoded {
     }
 
     fn extend(&mut self, endpoint: &Endpoint, protocol: &dyn Protocol, context: &Context) {
+        let (from, to) = (self.turns.0, context.turns.len());
+        self.turns = (to, context.turns.last().map(|turn| turn.seq));
+        if to - from < SHARED_FROM_TURNS {
+            return self.add(endpoint, protocol, context, from..to);
+        }
+        let (middle, mut later) = (from.midpoint(to), Self { call_ids: self.call_ids.clone(), ..Self::default() });
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                // Which id a call gets depends on those before it.
+                for turn in &context.turns[from..middle] {
+                    if let Said::Reply(reply, outputs) = &turn.said {
+                        View { endpoint, context, seq: turn.seq }.exchange(reply, outputs, &mut later.call_ids);
+                    }
+                }
+                later.add(endpoint, protocol, context, middle..to);
+            });
+            self.add(endpoint, protocol, context, from..middle);
+        });
         let bytes = Arc::make_mut(&mut self.bytes);
-        for (position, turn) in context.turns.iter().enumerate().skip(self.turns.0) {
+        let comma = usize::from(bytes.ends_with(b"[") && !later.bytes.is_empty());
+        (self.marks, self.call_ids) = (later.marks.map(|mark| Some(bytes.len() + mark? - comma)), later.call_ids);
+        bytes.extend_from_slice(&later.bytes[comma..]);
+    }
+
+    fn add(&mut self, endpoint: &Endpoint, protocol: &dyn Protocol, context: &Context, turns: Range<usize>) {
+        let bytes = Arc::make_mut(&mut self.bytes);
+        for (position, turn) in turns.clone().zip(&context.turns[turns]) {
             let view = View { endpoint, context, seq: turn.seq };
             let messages = if let Said::Reply(reply, outputs) = &turn.said {
                 self.marks = [self.marks[1].or(self.marks[0]), None];
@@ -89,6 +118,5 @@ impl Encoded {
                 }
             }
         }
-        self.turns = (context.turns.len(), context.turns.last().map(|turn| turn.seq));
     }
 }

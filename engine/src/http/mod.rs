@@ -178,7 +178,7 @@ fn object(value: Value) -> Map<String, Value> {
 }
 
 /// What differs between the wire formats.
-trait Protocol {
+trait Protocol: Sync {
     fn path(&self, endpoint: &Endpoint) -> String;
 
     fn headers(&self, endpoint: &Endpoint, request: &Request) -> Vec<(&'static str, String)>;

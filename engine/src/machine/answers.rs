@@ -43,7 +43,7 @@ impl Machine {
                 self.record(Record::Resolved { key: None, verdict, by, note });
             }
             Decision::Resolve(verdict) => {
-                let held = self.held(|hold| matches!(hold, Hold::InDoubt { .. } | Hold::Insisted { .. }));
+                let held = self.held(|hold| !matches!(hold, Hold::Approval { .. }));
                 // Without a key, the call that holds the session is the one that is meant.
                 let told = self.state.doubts.iter().map(|doubt| doubt.key).filter(|_| key.is_some() || held.is_empty());
                 let key = pick(held.iter().filter_map(|call| call.key).chain(told), key.as_deref(), "in doubt")?;

@@ -8,7 +8,9 @@ use serde::de::IgnoredAny;
 
 use super::recovery::{Recovery, decide};
 use super::{Action, Activity, Attempt, Durable, Machine, Mode, Preparation};
-use crate::{CallId, CallState, End, Hold, Intent, OnDoubt, OpenCall, Outcome, Permission, Record, Source, wording};
+use crate::{
+    CallId, CallState, End, HeldBelow, Hold, Intent, OnDoubt, OpenCall, Outcome, Permission, Record, Source, wording,
+};
 
 const MAX_AT_ONCE: usize = 16;
 const MAX_ATTEMPTS: u32 = 32;
@@ -56,7 +58,7 @@ impl Machine {
             (Some(Hold::Approval { .. } | Hold::Insisted { .. }), _) if self.ending().is_some() => {
                 self.turn_down(call, false, CallState::Cancelled, Output::error(wording::NOT_RUN));
             }
-            (Some(hold), None) if hold.approval_below().is_some() && self.ending() == Some(End::Cancelled) => {
+            (Some(hold), None) if hold.needs_approval() && self.ending() == Some(End::Cancelled) => {
                 self.recover(call, Some(Evidence::Running), Source::Recovery);
             }
             (Some(_), _) | (None, Some(Activity::Preparing { .. } | Activity::Running | Activity::Recovering)) => {}
@@ -184,6 +186,12 @@ impl Machine {
             Evidence::Unknown(_) | Evidence::Running if self.live.mode == Mode::Suspending => {}
             evidence if activity == Activity::Running => self.recover(&call, Some(evidence), Source::Tool),
             evidence => self.recover(&call, Some(evidence), Source::Recovery),
+        }
+    }
+
+    pub(super) fn held_below(&mut self, id: CallId, below: Option<HeldBelow>) {
+        if let (Some(call), Some(_)) = (self.state.call(id), self.live.calls.remove(&id)) {
+            self.hold(Hold::SubAgent { call: id, key: self.key_of(call), below });
         }
     }
 

@@ -79,6 +79,7 @@ pub(crate) enum Input {
     Replied(Reply, Option<Failure>),
     Prepared(CallId, Preparation),
     Observed(CallId, Evidence),
+    HeldBelow(CallId, Option<crate::HeldBelow>),
 }
 
 pub(crate) enum Preparation {
@@ -273,6 +274,7 @@ impl Machine {
             Input::Replied(reply, failure) => self.replied(reply, failure),
             Input::Prepared(call, preparation) => self.prepared(call, preparation),
             Input::Observed(call, evidence) => self.observed(call, evidence),
+            Input::HeldBelow(call, below) => self.held_below(call, below),
         }
         Ok(())
     }

@@ -344,9 +344,7 @@ impl State {
         self.cleared.extend(doubt.clone().filter(|_| verdict != Verdict::Happened));
         self.memory.correct(key, if verdict == Verdict::Happened { CallState::Done } else { CallState::Failed });
         let mut calls = self.batch.iter_mut().flat_map(|batch| &mut batch.calls);
-        match calls.find(|call| {
-            call.key == Some(key) && matches!(call.hold, Some(Hold::InDoubt { .. } | Hold::Insisted { .. }))
-        }) {
+        match calls.find(|call| call.key == Some(key) && !matches!(call.hold, None | Some(Hold::Approval { .. }))) {
             Some(call) => {
                 (call.hold, call.run_again, call.repeat) = (None, true, call.repeat || doubt.is_some());
                 call.notes.retain(|_, result| result.is_some());

@@ -29,11 +29,12 @@ fn log(call: &Call, line: &str) -> Result<(), ToolError> {
 /// Two steps with a sleep between them.
 #[tool(stepwise)]
 async fn two_steps(seconds: u64, call: Call) -> Result<&'static str, ToolError> {
-    call.step("a", |_| async { log(&call, "a") }).await?;
+    call.attach("ordered", "{}");
+    call.step("a", |_| async { log(&call, "a").inspect(|()| call.attach("paid", "{}")) }).await?;
     call.sleep_until("pause", SystemTime::now() + Duration::from_secs(seconds)).await?;
     call.step("b", |_| async { if call.cwd.join("broken").exists() { Err("reset".into()) } else { log(&call, "b") } })
         .await?;
-    call.recorder.attach("shipped".into(), "{}".into());
+    call.attach("shipped", "{}");
     Ok("both")
 }
 
@@ -50,9 +51,13 @@ async fn a_step_in_doubt_holds_and_running_again_skips_the_steps_that_are_done()
     world.session.answer(Answer::new(Decision::Resolve(Verdict::RunAgain), "operator")).await.unwrap();
     assert!(world.session.rest().await.unwrap().is_done());
     assert_eq!(world.file("ledger").unwrap(), "ab");
-    assert!(
-        world.records().windows(2).any(|pair| matches!(pair, [Record::Settled { .. }, Record::Application { .. }]))
-    );
+    let records = world.records();
+    let attached = records.windows(2).filter_map(|pair| match pair {
+        [Record::Noted { .. }, Record::Application { kind, .. }] => Some(format!("step {kind}")),
+        [_, Record::Application { kind, .. }] => Some(format!("call {kind}")),
+        _ => None,
+    });
+    assert_eq!(attached.collect::<Vec<_>>(), ["step paid", "call ordered", "call shipped"]);
 }
 
 #[tokio::test]
@@ -107,10 +112,6 @@ impl Hook for Meddler {
                 Ok(Some(output.as_text().to_uppercase().into()))
             }
         })
-    }
-
-    fn adds_context(&self) -> bool {
-        true
     }
 
     fn context<'a>(&'a self, context: &'a Context) -> HookResult<'a, String> {
@@ -191,9 +192,7 @@ async fn a_child_can_ask_for_approval_any_number_of_times_and_be_cancelled_while
     world.ask(&world.agent(model.endpoint()).tool(sub_agent()).rules(Rules { policy, ..quick_rules() }), "Go.").await;
     for _ in 0..35 {
         world.session.answer(Answer::new(Decision::Approve, "operator")).await.unwrap();
-        assert!(
-            matches!(world.session.rest().await.unwrap().status, Status::Held(holds) if holds[0].approval_below().is_some())
-        );
+        assert!(matches!(world.session.rest().await.unwrap().status, Status::Held(holds) if holds[0].needs_approval()));
     }
     world.session.cancel().await.unwrap();
     assert_eq!((world.session.rest().await.unwrap().status, world.notes().len()), (Status::Ended(End::Cancelled), 35));

@@ -145,7 +145,7 @@ async fn write() {
         [End::Failed("why".into()), End::Limit("which".into()), End::Cancelled, End::Superseded].map(Record::RunEnded);
     let records: Vec<_> =
         rare.into_iter().chain(holds).chain(ends).map(|record| Entry { at: 5, record }.encode()).collect();
-    adopt_session(&world.store, RARE, &records, vec![b"old".into()], None).await.unwrap();
+    adopt_sessions(&world.store, vec![Original { id: RARE, records, blobs: vec![b"old".into()] }], None).await.unwrap();
     std::fs::write(golden("format-1.jsonl"), spelled_out(&world.store)).unwrap();
     world.store.close();
 }

@@ -38,14 +38,39 @@ async fn each_request_extends_the_one_before_also_after_a_restart_with_other_set
 }
 
 #[tokio::test]
+async fn a_long_session_is_encoded_after_a_restart_as_it_was_turn_by_turn() {
+    // Chat Completions comes first, and gives every call the same id.
+    let steps = (0..300).map(|step| calls_with_ids(&["same"], &step.to_string()));
+    let script = steps.chain(std::iter::repeat_n(Response::say("done"), 1 + 2 * Api::ALL.len()));
+    let (mut world, model) = (World::new(), ScriptedModel::in_order(script));
+    assert!(world.run(model.endpoint()).await.is_done());
+    let turn_by_turn = open_ended(&last(&model));
+    world.restart().await;
+    for api in Api::ALL {
+        world.run(model.endpoint_for(api)).await;
+        let at_once = last(&model);
+        assert_eq!(at_once.results(), world.notes(), "{api:?}");
+        assert!(api != Api::ChatCompletions || open_ended(&at_once).starts_with(&turn_by_turn));
+        world.run(model.endpoint_for(api)).await;
+        assert!(open_ended(&last(&model)).starts_with(&open_ended(&at_once)), "{api:?}");
+        if api == Api::Anthropic {
+            assert!(cache_marks(&at_once).ends_with(&[false, true, false, true]));
+        }
+    }
+}
+
+fn cache_marks(request: &Received) -> Vec<bool> {
+    let marked =
+        |message: &Value| message["content"].as_array().unwrap().last().unwrap().get("cache_control").is_some();
+    request.json()["messages"].as_array().unwrap().iter().map(marked).collect()
+}
+
+#[tokio::test]
 async fn anthropic_cache_markers_end_this_request_and_the_one_before() {
     let (world, model) = (World::new(), ScriptedModel::in_order([note("a"), note("b"), Response::say("done")]));
     world.run(model.endpoint_for(Api::Anthropic)).await;
     let request = last(&model);
-    let marked =
-        |message: &Value| message["content"].as_array().unwrap().last().unwrap().get("cache_control").is_some();
-    let marks: Vec<_> = request.json()["messages"].as_array().unwrap().iter().map(marked).collect();
-    assert_eq!(marks, [false, false, true, false, true]);
+    assert_eq!(cache_marks(&request), [false, false, true, false, true]);
     assert!(request.json()["system"][0]["cache_control"].is_object());
 }
 

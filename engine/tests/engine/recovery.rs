@@ -81,7 +81,7 @@ async fn crashed(effect: Effect, last: fn(&Record) -> bool, more: Vec<Record>, h
     records.truncate(records.iter().position(last).unwrap() + 1);
     let records: Vec<_> = records.into_iter().chain(more).map(|record| Entry { at: 0, record }.encode()).collect();
     world.store = Store::in_memory();
-    adopt_session(&world.store, header.id, &records, Vec::new(), None).await.unwrap();
+    adopt_sessions(&world.store, vec![Original { id: header.id, records, blobs: Vec::new() }], None).await.unwrap();
     world.session = Session::on_host(&world.store, header, Arc::new(host)).unwrap();
     world
 }

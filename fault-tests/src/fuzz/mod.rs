@@ -12,7 +12,9 @@ use fastrand::Rng;
 use oncely_engine::http::Api;
 use oncely_engine::testing::{Response, ScriptedModel};
 use oncely_engine::tools::{Bash, BoxFuture, Call, Effect, Evidence, FnTool, Tool};
-use oncely_engine::{Agent, Entry, Limits, Retry, Rules, Session, State, Store, Uuid, adopt_session, audit, block_on};
+use oncely_engine::{
+    Agent, Entry, Limits, Original, Retry, Rules, Session, State, Store, Uuid, adopt_sessions, audit, block_on,
+};
 use serde_json::{Value, json};
 
 use crate::stage::{Ended, JOB, Stage};
@@ -94,7 +96,12 @@ fn records(program: &Path, seeds: &mut dyn Iterator<Item = Rng>) {
         encoded.retain(|bytes| Entry::decode(bytes).is_some());
         let (path, on_disk) = (stage.home().join(format!("{case}.redb")), case % 40 == 0);
         let store = if on_disk { Store::create(&path) } else { Store::in_memory() };
-        block_on(adopt_session(&store, id, &encoded, Vec::new(), Some(stage.work("")))).unwrap();
+        block_on(adopt_sessions(
+            &store,
+            vec![Original { id, records: encoded, blobs: Vec::new() }],
+            Some(&stage.work("")),
+        ))
+        .unwrap();
         let _ = (State::load(&store, id), audit::calls(&store, id));
         store.close();
         let commands: [&[&str]; 6] = [

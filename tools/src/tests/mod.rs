@@ -23,7 +23,7 @@ impl Recorder for Listener {
 
     fn changed(&self, _: Vec<FileChange>, _: Vec<bytes::Bytes>) {}
 
-    fn note(&self, _: &str, _: Option<String>) -> BoxFuture<'static, ()> {
+    fn note(&self, _: &str, _: Option<String>, _: Vec<(String, String)>) -> BoxFuture<'static, ()> {
         unreachable!("no built-in tool has steps")
     }
 

@@ -3,12 +3,14 @@
 mod render;
 pub(crate) mod summary;
 
+use std::cell::OnceCell;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use oncely_engine::audit::{Auditor, Call, Hindsight};
-use oncely_engine::{CallState, Millis, glob};
+use oncely_engine::{CallId, CallState, Millis, child_of, glob};
+use oncely_tools::{Effect, Key};
 
 pub(crate) use self::render::{diff, to_json};
 use self::summary::Summary;
@@ -76,6 +78,41 @@ pub(crate) fn each_call(reader: &Reader, hindsight: Hindsight, mut each: impl Fn
     auditor.finish().try_for_each(each)
 }
 
+/// The sub-agent that made a call, and its parent's call that it worked for.
+pub(crate) type Below<'a> = (&'a Reader, CallId, Key);
+
+/// Like [`each_call`], and after calls that started sub-agents gives those sub-agents' calls in the order they began.
+pub(crate) fn each_call_of_family(
+    reader: &Reader,
+    hindsight: Hindsight,
+    mut each: impl FnMut(Call, Option<Below>) -> Result<()>,
+) -> Result<()> {
+    let (sub_agents, mut below) = (OnceCell::new(), Vec::<(Call, Below)>::new());
+    // With `None`, there are no more of the session's own.
+    let mut next = |call: Option<Call>| {
+        let stepwise = call.as_ref().filter(|call| call.effect == Some(Effect::Stepwise));
+        if stepwise.is_some() && sub_agents.get().is_none() {
+            sub_agents.set(reader.sub_agents()?).ok();
+        }
+        let child = stepwise.and_then(|call| sub_agents.get()?.iter().find(|child| child.id == child_of(call.key)));
+        let is_later_reply =
+            below.first().zip(stepwise).is_some_and(|((_, (_, id, _)), call)| id.reply != call.id.reply);
+        if child.is_none() || is_later_reply {
+            below.sort_by_key(|(call, _)| call.attempts.last().map_or(call.at, |(at, _)| *at));
+            below.drain(..).try_for_each(|(call, below)| each(call, Some(below)))?;
+        }
+        if let Some((child, parent)) = child.zip(call.as_ref()) {
+            each_call(child, Summary::of(child)?.1, |call| {
+                below.push((call, (child, parent.id, parent.key)));
+                Ok(())
+            })?;
+        }
+        call.map_or(Ok(()), |call| each(call, None))
+    };
+    each_call(reader, hindsight, |call| next(Some(call)))?;
+    next(None)
+}
+
 impl Audit {
     pub(crate) fn of_call(key: Option<&str>) -> Self {
         Self { key: key.map(String::from), ..Self::default() }
@@ -107,13 +144,10 @@ impl Audit {
     }
 
     /// The session, and then its sub-agents.
-    pub(crate) fn print_family(&self, home: &Home, mut reader: Reader, out: &mut impl Write) -> Result<()> {
-        let (mut found, mut children) = (self.print(home, &reader, out)?, reader.source.listings()?);
-        children.retain(|listing| listing.header.parent == Some(reader.id));
-        children.sort_by_key(|listing| listing.created);
-        for child in children {
-            reader.id = child.header.id;
-            found |= Self { all: true, ..self.clone() }.print(home, &reader, out)?;
+    pub(crate) fn print_family(&self, home: &Home, reader: Reader, out: &mut impl Write) -> Result<()> {
+        let mut found = self.print(home, &reader, out)?;
+        for child in reader.sub_agents()? {
+            found |= Self { all: true, ..self.clone() }.print(home, &child, out)?;
         }
         let missing = self.key.as_ref().filter(|_| !found);
         missing.map_or(Ok(()), |key| Err(Error::Usage(format!("no call has a key that starts with `{key}`"))))

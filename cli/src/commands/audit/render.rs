@@ -85,7 +85,7 @@ pub(crate) fn diff(reader: &Reader, call: &Call, cwd: &Path) -> Result<Option<St
     let of = |change: &FileChange| {
         let name = change.path.strip_prefix(cwd).unwrap_or(&change.path).to_string_lossy();
         let new_blob = change.new_blob.or(restored);
-        let stored = |digest: Option<blake3::Hash>| digest.map_or(Ok(Vec::new()), |digest| reader.blob(digest));
+        let stored = |digest: Option<blake3::Hash>| digest.map_or(Ok(Vec::new()), |digest| reader.family_blob(digest));
         if change.before.is_some() != change.old_blob.is_some()
             || (written.is_none() && change.after.is_some() != new_blob.is_some())
         {
