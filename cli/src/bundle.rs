@@ -113,6 +113,7 @@ pub(crate) enum Piece {
 /// A bundle that has been checked to its end.
 pub(crate) struct Seal {
     pub signer: Option<VerifyingKey>,
+    pub heads: Vec<(Uuid, Cursor)>,
 }
 
 #[derive(Default)]
@@ -201,7 +202,7 @@ impl Checker {
                 let signer = (public_key.is_some() || signature.is_some())
                     .then(|| verify().ok_or("the signature does not match the records"))
                     .transpose()?;
-                self.seal = (self.following == 0).then_some(Seal { signer });
+                self.seal = (self.following == 0).then(|| Seal { signer, heads: self.heads.clone() });
             }
         }
         Ok(None)
@@ -212,20 +213,16 @@ impl Checker {
 pub(crate) struct Loaded {
     /// The session and then its sub-agents, each with at least its first record.
     pub sessions: Vec<Original>,
-    /// The first one's.
-    pub head: Option<Cursor>,
+    pub heads: Vec<(Uuid, Cursor)>,
 }
 
 pub(crate) fn load(path: &Path) -> Result<Loaded> {
-    let (mut sessions, mut head) = (Vec::<Original>::new(), None);
-    read(path, |piece| match (piece, &mut sessions[..]) {
+    let mut sessions = Vec::<Original>::new();
+    let Seal { heads, .. } = read(path, |piece| match (piece, sessions.last_mut()) {
         (Piece::Session(id), _) => sessions.push(Original { id, ..Original::default() }),
-        (Piece::Blob(content), [.., session]) => session.blobs.push(content),
-        (Piece::Record(cursor, payload), [before @ .., session]) => {
-            head = if before.is_empty() { Some(cursor) } else { head };
-            session.records.push(payload);
-        }
-        (_, []) => unreachable!("a header comes first"),
+        (Piece::Blob(content), Some(session)) => session.blobs.push(content),
+        (Piece::Record(_, payload), Some(session)) => session.records.push(payload),
+        (_, None) => unreachable!("a header comes first"),
     })?;
-    Ok(Loaded { sessions, head })
+    Ok(Loaded { sessions, heads })
 }

@@ -258,8 +258,7 @@ impl Printer {
             let mut stdout = std::io::stdout().lock();
             stdout.write_all(&out).and_then(|()| stdout.flush()).map_err(Error::output)
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().build().map_err(Error::io("start a runtime"))?;
-        std::thread::spawn(move || report.send(runtime.block_on(print(feed, first, last, show))).ok());
+        std::thread::spawn(move || report.send(crate::reader::wait_for(print(feed, first, last, show)).flatten()).ok());
         Ok(Self { until, done })
     }
 

@@ -8,7 +8,7 @@ use oncely_engine::store::{self, Cursor, Digest};
 use oncely_engine::{Entries, Entry, Listing, State, Store, Uuid, adopt_sessions};
 use serde_json::{Value, json};
 
-use crate::places::Place;
+use crate::places::{Listed, Place};
 use crate::socket::Client;
 use crate::{Error, Result, bundle};
 
@@ -74,10 +74,10 @@ impl Source {
     /// The session that `place` means: the first top-level one, unless it names another.
     pub(crate) fn session_in(&self, place: &Place) -> Result<Uuid> {
         let first = || {
-            let first =
-                self.listings()?.into_iter().min_by_key(|listing| (listing.created, listing.header.parent.is_some()));
+            let listed = Listed::all(&place.path, self.listings()?, false);
+            let first = listed.into_iter().min_by_key(|session| (session.is_sub_agent, session.listing.created));
             first
-                .map(|listing| listing.header.id)
+                .map(|session| session.listing.header.id)
                 .ok_or_else(|| Error::Usage(format!("{} holds no session", place.path.display())))
         };
         place.id.map_or_else(first, Ok)

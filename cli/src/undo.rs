@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use oncely_engine::audit::Call;
-use oncely_engine::{CallState, Seq, label};
+use oncely_engine::{CallState, Seq, child_of, label};
 use oncely_tools::{Effect, FileChange, Restore};
 
 use crate::commands::audit::{each_call_of_family, summary::Summary};
@@ -42,7 +42,8 @@ struct History {
 pub(crate) fn plan(reader: &Reader, scope: &Scope, force: bool) -> Result<Plan> {
     let (summary, hindsight) = Summary::of(reader)?;
     let (mut plan, mut files, mut keys) = (Plan::default(), BTreeMap::<PathBuf, History>::new(), Vec::new());
-    let (mut beyond, mut sub_agents) = (Vec::new(), HashSet::new());
+    // A sub-agent's own calls account for all that it did.
+    let sub_agents: HashSet<_> = reader.sub_agents()?.iter().map(|child| child.id).collect();
     each_call_of_family(reader, hindsight, |call, below| {
         let named = matches!(scope, Scope::Call(key) | Scope::Since(key) if call.key.to_string().starts_with(&key.to_ascii_lowercase()));
         if named && !keys.contains(&call.key) {
@@ -53,15 +54,12 @@ pub(crate) fn plan(reader: &Reader, scope: &Scope, force: bool) -> Result<Plan> 
             Scope::Since(_) => !keys.is_empty(),
             Scope::After(node) => below.map_or(call.id, |(_, parent, _)| parent).reply > *node,
         };
-        sub_agents.extend(below.map(|(.., parent)| parent));
-        if within {
-            beyond.extend(beyond_files(&call).map(|line| (call.key, line)));
+        if within && !sub_agents.contains(&child_of(call.key)) {
+            plan.beyond.extend(beyond_files(&call));
             note(&mut files, call);
         }
         Ok(())
     })?;
-    // A sub-agent's own calls account for all that it did.
-    plan.beyond = beyond.into_iter().filter(|(key, _)| !sub_agents.contains(key)).map(|(_, line)| line).collect();
     if let (Scope::Call(key) | Scope::Since(key), 0 | 2..) = (scope, keys.len()) {
         let found = if keys.is_empty() { "no call has" } else { "several calls have" };
         return Err(Error::Usage(format!("{found} a key that starts with `{key}`; `oncely audit` shows the keys")));

@@ -9,34 +9,36 @@ use uuid::Uuid;
 
 use crate::{Entry, Error, Header, Hold, Host, Record, State, System};
 
-/// Writes `entries` into `store` as a new session with `header`, and gives its state. Records keep their numbers.
+/// Writes each header and its entries into `store` as a new session, and gives their states. Records keep their numbers.
 ///
 /// An effect that has an intent and no outcome is held in doubt, since its evidence belongs to the original.
-/// If `incomplete`, the original went on after these entries, and the whole session is held for that reason.
+/// If `incomplete`, the originals went on after these entries, and the first session is held for that reason.
 /// Where `blob` gives nothing, the copy records that the content was not kept.
-pub async fn copy_session<E: From<Error>>(
+pub async fn copy_sessions(
     store: &Store,
-    header: Header,
-    entries: impl IntoIterator<Item = Result<Entry, E>>,
+    sessions: impl IntoIterator<Item = (Header, Vec<Entry>)>,
     mut blob: impl FnMut(Digest) -> Option<Vec<u8>>,
     incomplete: bool,
-) -> Result<State, E> {
-    let (mut copy, mut kept) = (Copy::new(store, header.id)?, HashSet::new());
-    for entry in entries {
-        let mut entry = entry?;
-        match &mut entry.record {
-            Record::Created(original) => original.clone_from(&header),
-            record => record.forget_blobs(|digest| {
-                let content = (!kept.contains(digest)).then(|| blob(*digest)).flatten();
-                kept.extend(content.is_some().then_some(*digest));
-                copy.batch.blobs.extend(content.map(Into::into));
-                !kept.contains(digest)
-            }),
+) -> Result<Vec<State>, Error> {
+    let mut copies = Vec::new();
+    for (header, entries) in sessions {
+        let (mut copy, mut kept) = (Copy::new(store, header.id)?, HashSet::new());
+        for mut entry in entries {
+            match &mut entry.record {
+                Record::Created(original) => original.clone_from(&header),
+                record => record.forget_blobs(|digest| {
+                    let content = (!kept.contains(digest)).then(|| blob(*digest)).flatten();
+                    kept.extend(content.is_some().then_some(*digest));
+                    copy.batch.blobs.extend(content.map(Into::into));
+                    !kept.contains(digest)
+                }),
+            }
+            copy.add(&entry.encode(), &entry);
         }
-        copy.add(&entry.encode(), &entry);
+        copy.go_on_in(header.cwd, incomplete && copies.is_empty());
+        copies.push(copy);
     }
-    copy.go_on_in(header.cwd, incomplete);
-    Ok(commit(vec![copy]).await?.remove(0))
+    commit(copies).await
 }
 
 /// A session's records as they were hashed, with the blobs that they name.
@@ -48,7 +50,7 @@ pub struct Original {
     pub blobs: Vec<Vec<u8>>,
 }
 
-/// Like [`copy_session`], but keeps each session's id and its records byte for byte, and so its hash chain.
+/// Like [`copy_sessions`], but keeps each session's id and its records byte for byte, and so its hash chain.
 /// With a `cwd`, they go on there. Without, nothing is added, which is right only for reading them.
 pub async fn adopt_sessions(store: &Store, originals: Vec<Original>, cwd: Option<&Path>) -> Result<Vec<State>, Error> {
     let adopt = |Original { id, records, blobs }| {

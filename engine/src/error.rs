@@ -47,4 +47,8 @@ pub enum Refusal {
     NoSuchCall { what: &'static str, prefix: String },
     #[error("several calls are {0}; give the start of one's key")]
     SeveralCalls(&'static str),
+    #[error("that call only waits for its sub-agent's call {0:.8}; give that one's key")]
+    WaitsForSubAgent(String),
+    #[error("that call already has another answer, which the audit shows; give that one again to go on")]
+    AnsweredOtherwise,
 }

@@ -26,7 +26,7 @@ pub mod testing;
 mod wording;
 
 pub use agent::{Agent, Host, System};
-pub use copy::{Original, adopt_sessions, copy_session};
+pub use copy::{Original, adopt_sessions, copy_sessions};
 pub use driver::Lull;
 pub use error::{Error, Refusal};
 pub use events::{Event, Events};

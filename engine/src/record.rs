@@ -169,6 +169,15 @@ pub enum Record {
         /// Its content.
         data: String,
     },
+    /// A sub-agent ended. Through this record, its parent's chain vouches for its own.
+    SubAgentEnded {
+        /// The session that it worked for, which a copy of that is not.
+        parent: Uuid,
+        /// Its id.
+        child: Uuid,
+        /// The hash of its newest record.
+        head: Digest,
+    },
 }
 
 impl Record {
@@ -493,6 +502,14 @@ impl Hold {
             | Self::Approval { call, key }
             | Self::SubAgent { call, key, .. } => Some((*call, *key)),
             Self::CrashLoop | Self::Incomplete => None,
+        }
+    }
+
+    /// The key that an [`Answer`](crate::Answer) names: that of the call, or of its sub-agent's call.
+    pub fn key(&self) -> Option<Key> {
+        match self {
+            Self::SubAgent { below: Some(below), .. } => Some(below.key),
+            _ => self.call().map(|(_, key)| key),
         }
     }
 }

@@ -9,8 +9,8 @@ use uuid::Uuid;
 use crate::driver::{Callback, Condition, Driver};
 use crate::machine::{Input, Machine};
 use crate::{
-    Admission, Agent, Answer, Context, End, Entries, Error, Events, Header, Host, Listing, Lull, Node, Prompt, Record,
-    Refusal, Seq, State, Status, Submission, System, Usage,
+    Admission, Agent, Context, End, Entries, Error, Events, Header, Host, Listing, Lull, Node, Prompt, Record, Refusal,
+    Seq, State, Status, Submission, System, Usage,
 };
 
 /// A handle on a session that this process owns. Clones share it, and dropping the last one suspends it.
@@ -159,7 +159,7 @@ impl Session {
         self.ask(NOW, |driver| driver.step(input).inspect(|_| driver.pass_signals_on())).await
     }
 
-    async fn input(&self, input: Input) -> Result<(), Error> {
+    pub(crate) async fn input(&self, input: Input) -> Result<(), Error> {
         self.step(input).await.map(drop)
     }
 
@@ -266,15 +266,6 @@ impl Session {
     /// Stops driving the run and leaves it for [`resume`](Self::resume). A running command goes on under its keeper.
     pub async fn suspend(&self) -> Result<(), Error> {
         self.input(Input::Suspend).await
-    }
-
-    /// Settles a doubt, or approves or denies a call. A session that this process is driving goes on.
-    pub async fn answer(&self, answer: Answer) -> Result<(), Error> {
-        self.answer_own(self.pass_down(answer).await?).await
-    }
-
-    pub(crate) async fn answer_own(&self, answer: Answer) -> Result<(), Error> {
-        self.input(Input::Answer(answer)).await
     }
 
     /// Sends a signal to the call that waits for one of this name, now or later. At most 1,000 wait to be taken.

@@ -4,12 +4,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use oncely_engine::{Entry, Header, Record, Store, adopt_sessions, copy_session};
+use oncely_engine::store::Cursor;
+use oncely_engine::{Entry, Header, Record, Store, Uuid, adopt_sessions, copy_sessions};
 
 use crate::config::{Home, locate, read_json, write_private};
 use crate::pi::{self, import::Imported};
 use crate::places::{self, Place};
-use crate::reader::Reader;
+use crate::reader::{Reader, Source};
 use crate::{Error, Result, bundle, text};
 
 /// What is copied from the folder of Pi or rpi.
@@ -126,9 +127,8 @@ async fn import_session(home: &Home, file: &Path) -> Result<String> {
     for id in [header.id, oncely_engine::id_from(&content)] {
         let (path, name) = (places::path_for(home, &header.cwd, None, id)?, id.to_string());
         if !path.exists() {
-            let entries = entries.into_iter().map(Ok::<_, Error>);
             let store = Store::create(path);
-            let state = copy_session(&store, Header { id, ..header }, entries, |_| None, false).await?;
+            let state = copy_sessions(&store, [(Header { id, ..header }, entries)], |_| None, false).await?.remove(0);
             store.close();
             return Ok(format!("imported {name}  {}\n", text::brief(&state.title, 40)));
         }
@@ -143,7 +143,7 @@ async fn import_session(home: &Home, file: &Path) -> Result<String> {
 }
 
 async fn import_bundle(home: &Home, file: &Path) -> Result<String> {
-    let bundle::Loaded { sessions, head } = bundle::load(file)?;
+    let bundle::Loaded { sessions, heads } = bundle::load(file)?;
     let Some(Record::Created(header)) = Entry::decode(&sessions[0].records[0]).map(|entry| entry.record) else {
         unreachable!("loading checks how a session begins")
     };
@@ -151,8 +151,12 @@ async fn import_bundle(home: &Home, file: &Path) -> Result<String> {
     let (path, name) =
         (places::path_for(home, &home.cwd, header.name.as_deref(), header.id)?, places::handle(home, &header));
     if path.exists() {
-        let reader = Reader::open(&Place { path, id: None })?;
-        return match reader.records()?.any(|record| record.is_ok_and(|(cursor, _)| Some(cursor) == head)) {
+        let source = Source::open(&path)?;
+        let is_here = |(id, head): &(Uuid, Cursor)| {
+            let reader = Reader { source: source.clone(), id: *id };
+            reader.records().is_ok_and(|records| records.map_while(Result::ok).any(|(cursor, _)| cursor == *head))
+        };
+        return match heads.iter().all(is_here) {
             true => Ok(format!("{name} is already here\n")),
             false => Err(Error::Usage(format!(
                 "this folder has another session {name}, or an older state of it; import elsewhere, or remove that first"

@@ -10,6 +10,7 @@ pub(crate) mod inspect;
 mod prompt;
 pub(crate) mod remove;
 pub(crate) mod resume;
+mod salvage;
 pub(crate) mod sessions;
 pub(crate) mod undo;
 pub(crate) mod verify;

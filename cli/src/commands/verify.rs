@@ -1,7 +1,9 @@
 //! `oncely verify`.
 
+use std::collections::{HashMap, HashSet};
+
 use clap::Args;
-use oncely_engine::store::{self, Cursor};
+use oncely_engine::store::{Cursor, Digest};
 use oncely_engine::{Entry, Record, Store, Uuid};
 
 use crate::config::Home;
@@ -31,23 +33,34 @@ fn head_hash(text: &str) -> Result<String, &'static str> {
 
 /// What checking a session found.
 #[derive(Default)]
-pub(crate) struct Checked {
-    pub end: Option<Cursor>,
-    pub blobs: usize,
-    pub sub_agents: usize,
+struct Checked {
+    id: Uuid,
+    end: Option<Cursor>,
+    blobs: usize,
+    sub_agents: usize,
     /// The record whose hash was asked for.
-    pub head_at: Option<u64>,
+    head_at: Option<u64>,
+    /// The heads of sub-agents that the session's records name, until their chains have reached them.
+    vouched: HashMap<Digest, Uuid>,
 }
 
 impl Checked {
-    pub(crate) fn observe(&mut self, cursor: Cursor, head: Option<&str>) {
+    fn observe(&mut self, cursor: Cursor, entry: &Entry, head: Option<&str>) {
         self.end = Some(cursor);
         if head.is_some_and(|head| cursor.hash.to_hex().starts_with(head)) {
             self.head_at = Some(cursor.seq);
         }
+        if let Record::SubAgentEnded { parent, child, head } = entry.record
+            && parent == self.id
+        {
+            self.vouched.insert(head, child);
+        }
     }
 
-    pub(crate) fn report(&self, head: Option<&str>) -> Result<()> {
+    fn report(&self, head: Option<&str>) -> Result<()> {
+        if let Some(child) = self.vouched.values().min().map(text::short) {
+            return Err(Error::Damaged(format!("the journal of sub-agent {child} is missing, cut short or rewritten")));
+        }
         let (records, hash) = self.end.map_or((0, String::new()), |end| (end.seq, end.hash.to_string()));
         let vouched = match (head, self.head_at) {
             (None, _) => String::new(),
@@ -75,7 +88,7 @@ impl Verify {
     pub(super) async fn run(self, home: &Home) -> Result<()> {
         let place = places::find(home, self.session.as_deref())?;
         if self.salvage {
-            return salvage(home, &place).await;
+            return super::salvage::run(home, &place).await;
         }
         let (head, key) = (self.head.as_deref(), self.key.as_deref().map(bundle::public_key).transpose()?);
         if !bundle::is_bundle(&place.path) {
@@ -87,10 +100,13 @@ impl Verify {
         }
         let mut checked = Checked::default();
         let seal = bundle::read(&place.path, |piece| match piece {
-            bundle::Piece::Session(_) => checked.sub_agents += usize::from(checked.end.is_some()),
+            bundle::Piece::Session(id) if checked.end.is_none() => checked.id = id,
+            bundle::Piece::Session(_) => checked.sub_agents += 1,
             bundle::Piece::Blob(_) => checked.blobs += 1,
-            bundle::Piece::Record(cursor, _) if checked.sub_agents == 0 => checked.observe(cursor, head),
-            bundle::Piece::Record(..) => {}
+            bundle::Piece::Record(cursor, payload) if checked.sub_agents == 0 => {
+                checked.observe(cursor, &Entry::decode(&payload).expect("the bundle's reader decoded it"), head);
+            }
+            bundle::Piece::Record(cursor, _) => drop(checked.vouched.remove(&cursor.hash)),
         })?;
         let signed = match (seal.signer, key) {
             (None, None) => "not signed, so whoever had it could have rewritten it; check it with --head",
@@ -103,12 +119,15 @@ impl Verify {
 }
 
 fn check(place: &Place, head: Option<&str>) -> Result<Checked> {
-    let (reader, mut checked) = (Reader::open(place)?, Checked::default());
+    let reader = Reader::open(place)?;
+    let mut checked = Checked { id: reader.id, ..Checked::default() };
     std::thread::scope(|scope| {
         let pages = (!reader.source.is_live()).then(|| scope.spawn(|| Store::read_only_checked(&place.path).map(drop)));
-        checked.blobs = check_chain(&reader, |cursor| checked.observe(cursor, head))?;
+        checked.blobs = check_chain(&reader, |cursor, entry| checked.observe(cursor, entry, head))?;
         for child in reader.sub_agents()? {
-            checked.blobs += check_chain(&child, drop)?;
+            checked.blobs += check_chain(&child, |cursor, _| {
+                checked.vouched.remove(&cursor.hash);
+            })?;
             checked.sub_agents += 1;
         }
         let pages = pages.map(|pages| pages.join().expect("the store turns panics into errors"));
@@ -117,11 +136,11 @@ fn check(place: &Place, head: Option<&str>) -> Result<Checked> {
 }
 
 /// Reads every record and blob, and gives the number of blobs.
-fn check_chain(reader: &Reader, mut each: impl FnMut(Cursor)) -> Result<usize> {
-    let mut blobs = std::collections::HashSet::new();
+fn check_chain(reader: &Reader, mut each: impl FnMut(Cursor, &Entry)) -> Result<usize> {
+    let mut blobs = HashSet::new();
     for entry in reader.entries()? {
         let (cursor, entry) = entry?;
-        each(cursor);
+        each(cursor, &entry);
         for digest in entry.record.blobs().filter(|digest| blobs.insert(*digest)) {
             let placed =
                 |error: Error| Error::with_code(error.code().into(), format!("in record {}: {error}", cursor.seq));
@@ -129,57 +148,4 @@ fn check_chain(reader: &Reader, mut each: impl FnMut(Cursor)) -> Result<usize> {
         }
     }
     Ok(blobs.len())
-}
-
-async fn salvage(home: &Home, place: &Place) -> Result<()> {
-    if store::is_owned(&place.path) {
-        return Err(store::Error::Busy { path: place.path.clone() }.into());
-    }
-    let original = Store::read_only(&place.path).ok();
-    let found = store::salvage(&place.path)?;
-    let is_sub_agent = |remains: &store::Remains| {
-        let first = Entry::decode(&remains.records[0]).map(|entry| entry.record);
-        let parent = if let Some(Record::Created(header)) = first { header.parent } else { None };
-        found.iter().any(|other| Some(Uuid::from_u128(other.stream)) == parent)
-    };
-    let remains =
-        found.iter().find(|remains| place.id.map_or(!is_sub_agent(remains), |id| id.as_u128() == remains.stream));
-    let entries: Vec<_> =
-        remains.iter().flat_map(|remains| &remains.records).map_while(|record| Entry::decode(record)).collect();
-    let (Some(remains), Some(Record::Created(header))) = (remains, entries.first().map(|entry| &entry.record)) else {
-        return Err(Error::Damaged(format!(
-            "no record in {} is intact, so nothing can be salvaged",
-            place.path.display()
-        )));
-    };
-    let head = original.as_ref().and_then(|store| store.head(remains.stream).ok()?);
-    let complete = head.is_some_and(|head| head.cursor.seq <= entries.len() as u64);
-    let moved =
-        entries.iter().rev().find_map(|entry| if let Record::Moved(cwd) = &entry.record { Some(cwd) } else { None });
-    let name = header.name.as_ref().map(|name| format!("{name}-salvaged"));
-    let copy = oncely_engine::Header {
-        id: Uuid::new_v4(),
-        name,
-        cwd: moved.unwrap_or(&header.cwd).clone(),
-        parent: Some(header.id),
-    };
-    let path = places::path_for(home, &copy.cwd, copy.name.as_deref(), copy.id)?;
-    let handle = places::handle(home, &copy);
-    if path.exists() {
-        return Err(Error::Usage(format!(
-            "it has been salvaged before, as {handle}; go on with that, or remove it first"
-        )));
-    }
-    let (store, count) = (Store::create(path), entries.len());
-    let blob = |digest| original.as_ref()?.blob(remains.stream, digest).ok();
-    oncely_engine::copy_session(&store, copy, entries.into_iter().map(Ok::<_, oncely_engine::Error>), blob, !complete)
-        .await?;
-    let next = if complete {
-        format!("That is all of them. `oncely resume {handle}` goes on")
-    } else {
-        format!(
-            "Later calls may have had effects that it does not show, so it is held. Check, then run: oncely resolve {handle} --run-again"
-        )
-    };
-    text::print(format_args!("copied {} into session {handle}\n{next}\n", text::count(count, "record")))
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Controller, choices};
 use crate::commands::audit::summary::Summary;
-use crate::commands::audit::{Audit, each_call, to_json};
+use crate::commands::audit::{Audit, each_call_of_family, to_json};
 use crate::config::settings::QueueMode;
 use crate::pi::{messages, session_file};
 use crate::reader::Reader;
@@ -148,8 +148,8 @@ impl Controller {
     pub(super) async fn audit(&self) -> Result<Value> {
         let mut calls = Vec::new();
         if let Some(reader) = self.reader().await? {
-            each_call(&reader, Summary::of(&reader)?.1, |call| {
-                calls.push(to_json(&call, reader.id, None, false));
+            each_call_of_family(&reader, Summary::of(&reader)?.1, |call, below| {
+                calls.push(to_json(&call, below.map_or(reader.id, |(child, ..)| child.id), None, false));
                 Ok(())
             })?;
         }

@@ -1,6 +1,6 @@
 //! Moving to another session: a new one, an old one or a fork.
 
-use oncely_engine::{End, Entry, Header, Node, Record, Seq, State, Status, Store, Uuid, copy_session};
+use oncely_engine::{End, Entry, Header, Node, Record, Seq, State, Status, Store, Uuid, copy_sessions};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
@@ -177,8 +177,7 @@ impl Fork {
     }
 
     pub(crate) async fn write_to(mut self, store: &Store, header: Header) -> Result<()> {
-        let entries = self.entries.into_iter().map(Ok::<_, oncely_engine::Error>);
-        copy_session(store, header, entries, |digest| self.blobs.remove(&digest), false).await?;
+        copy_sessions(store, [(header, self.entries)], |digest| self.blobs.remove(&digest), false).await?;
         Ok(())
     }
 }

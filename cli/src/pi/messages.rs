@@ -137,7 +137,7 @@ pub(crate) fn hold(hold: &Hold, call: Option<(&str, &str)>) -> Value {
         Hold::CrashLoop | Hold::SubAgent { below: None, .. } => ("crash_loop", None),
         Hold::Incomplete => ("incomplete", None),
     };
-    json!({"type": "held", "reason": reason, "key": hold.call().map(|(_, key)| key.to_string()),
+    json!({"type": "held", "reason": reason, "key": hold.key().map(|key| key.to_string()),
         "toolName": call.map(|(tool, _)| tool), "args": call.map(|(_, args)| arguments(args)), "known": known})
 }
 

@@ -61,6 +61,7 @@ fn mark(record: &Record) -> Option<(&'static str, String)> {
 pub(crate) fn data(home: &Home, reader: &Reader, driven: bool) -> Result<Value> {
     let (mut summary, hindsight) = Summary::of(reader)?;
     summary.driven |= driven;
+    summary.add_sub_agents(reader)?;
     let (header, mut timeline, mut tree) = (&summary.state.header, Vec::new(), Vec::new());
     let (mut spent, mut cost) = (oncely_engine::Usage::default(), Vec::new());
     for entry in reader.entries()? {

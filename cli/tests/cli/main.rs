@@ -13,6 +13,7 @@ mod plugins;
 mod rpc;
 mod search;
 mod server;
+mod sub_agents;
 mod terminal;
 mod undo;
 mod web;

@@ -92,27 +92,6 @@ fn a_package_is_pinned_used_and_removed_and_its_typescript_is_named() {
 }
 
 #[test]
-fn a_sub_agents_calls_show_in_its_parents_audit_and_it_cannot_be_run_alone() {
-    let scratch = Scratch::new([
-        Response::call("agent", json!({"task": "Help."})),
-        bash("echo child"),
-        Response::say("helped"),
-        Response::say("done"),
-    ]);
-    scratch.job(&["--tools", "+agent"]).ok();
-    let calls = scratch.run(&["audit", "job", "--json"]).ok().lines();
-    assert_eq!([&calls[0]["tool"], &calls[1]["tool"]], ["agent", "bash"]);
-    let child = scratch
-        .run(&["sessions", "--json"])
-        .ok()
-        .lines()
-        .into_iter()
-        .find(|session| !session["parent"].is_null())
-        .unwrap();
-    scratch.run(&["--session", child["id"].as_str().unwrap(), "-p", "Alone."]).fails(2, "sub-agent");
-}
-
-#[test]
 fn a_sandbox_is_not_left_through_a_plugin_or_a_link_in_the_project() {
     let scratch = Scratch::new([]);
     scratch.script("plugin", "touch \"$HOME/escaped\"; echo {}");
@@ -127,35 +106,4 @@ fn a_script_that_is_not_executable_is_named_rather_than_left_out() {
     let scratch = Scratch::new([]);
     scratch.configure("plugins/guard", "#!/bin/sh\n");
     scratch.job(&[]).fails(2, "is it executable?");
-}
-
-#[test]
-fn a_sub_agent_is_approved_exported_and_undone_with_its_parent() {
-    let write = |content: &str| Response::call("write", json!({"path": "a", "content": content}));
-    let agent = Response::call("agent", json!({"task": "Help."}));
-    let scratch =
-        Scratch::new([agent, write("child"), Response::say("helped"), write("parent"), Response::say("done")]);
-    scratch.put("a", "before");
-    scratch.job(&["--tools", "+agent", "--ask", "write"]).fails(3, "of a sub-agent");
-    assert_eq!(scratch.states(), ["awaiting_approval"; 2]);
-    let key = |at: usize| scratch.run(&["audit", "job", "--json"]).lines()[at]["key"].as_str().unwrap().to_owned();
-    scratch.run(&["approve", "job", &key(1)]).fails(3, "`write a` needs approval");
-    scratch.run(&["approve", "job"]).ok();
-    assert_eq!((scratch.states(), scratch.file("a").unwrap()), (vec!["done".into(); 3], "parent".into()));
-    assert!(scratch.run(&["export", "job", "--html"]).ok().out.contains("sub-agent: write"));
-
-    let bundle = scratch.run(&["export", "job"]).ok().out;
-    scratch.put("cut.jsonl", &bundle[..bundle.rfind(r#"{"type":"oncely-bundle""#).unwrap()]);
-    scratch.run(&["verify", "cut.jsonl"]).fails(6, "cut short");
-    scratch.put("job.jsonl", &bundle);
-    for source in ["job", "job.jsonl"] {
-        assert!(scratch.run(&["verify", source]).ok().out.contains("1 sub-agent and 2 blobs"));
-    }
-    assert!(scratch.run(&["verify", "job", "--salvage"]).ok().out.contains("session job-salvaged"));
-    scratch.run(&["rm", "job"]).ok();
-    scratch.run(&["import", "job.jsonl"]).ok();
-    scratch.run(&["undo", "job", "--call", &key(0)]).fails(1, "not put back");
-    let undone = scratch.run(&["undo", "job", "--all"]).ok().out;
-    assert!(scratch.file("a").unwrap() == "before" && !undone.contains("Cannot"), "{undone}");
-    assert!(scratch.run(&["audit", "job", "--diff", "--tool", "undo"]).ok().out.contains("+before"));
 }

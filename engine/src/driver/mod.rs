@@ -180,7 +180,8 @@ impl Driver {
     }
 
     pub(crate) fn step(&mut self, mut input: Input) -> Result<Option<Admission>, Error> {
-        if matches!(input, Input::Observed(..)) {
+        // Results come in this form, and their call may have replaced a token.
+        if matches!(input, Input::With(..)) {
             self.calls.agent.refresh_secrets();
         }
         mask(&mut input, &self.calls.agent.environment.secrets);

@@ -88,7 +88,7 @@ impl Machine {
     }
 }
 
-fn pick(keys: impl Iterator<Item = Key>, prefix: Option<&str>, what: &'static str) -> Result<Key, Refusal> {
+pub(crate) fn pick(keys: impl Iterator<Item = Key>, prefix: Option<&str>, what: &'static str) -> Result<Key, Refusal> {
     let prefix = prefix.unwrap_or_default().to_ascii_lowercase();
     let mut keys = keys.filter(|key| key.to_string().starts_with(&prefix));
     let key = keys.next().ok_or(Refusal::NoSuchCall { what, prefix: prefix.clone() })?;

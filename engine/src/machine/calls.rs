@@ -58,8 +58,9 @@ impl Machine {
             (Some(Hold::Approval { .. } | Hold::Insisted { .. }), _) if self.ending().is_some() => {
                 self.turn_down(call, false, CallState::Cancelled, Output::error(wording::NOT_RUN));
             }
-            (Some(hold), None) if hold.needs_approval() && self.ending() == Some(End::Cancelled) => {
-                self.recover(call, Some(Evidence::Running), Source::Recovery);
+            (Some(hold), None) if hold.needs_approval() && self.ending().is_some() => self.wind_down(call),
+            (Some(Hold::SubAgent { below: None, .. }), None) if self.ending() == Some(End::Cancelled) => {
+                self.wind_down(call);
             }
             (Some(_), _) | (None, Some(Activity::Preparing { .. } | Activity::Running | Activity::Recovering)) => {}
             (None, Some(Activity::Cleared { maybe_applied })) => self.begin(call, maybe_applied),
@@ -68,8 +69,21 @@ impl Machine {
         }
     }
 
+    /// Has a stepwise call stop and report, since it may have done more than its own notes show.
+    fn wind_down(&mut self, call: &OpenCall) {
+        self.recover(call, None, Source::Recovery);
+        self.act(Action::Interrupt(call.id));
+    }
+
     /// Prepares a new attempt, unless something stands against it.
     fn begin(&mut self, call: &OpenCall, maybe_applied: bool) {
+        let effects = (call.intent.as_ref().map(|intent| intent.effect), self.spec(&call.tool).map(|spec| spec.effect));
+        if self.ending().is_some()
+            && call.notes.is_empty()
+            && effects == (Some(Effect::Stepwise), Some(Effect::Stepwise))
+        {
+            return self.wind_down(call);
+        }
         if let Some((state, why)) = self.objection(call) {
             return self.turn_down(call, maybe_applied, state, Output::error(why));
         }

@@ -19,6 +19,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use oncely_tools::{Evidence, FileChange, Key, Nonce, Output, Spec};
 
+pub(crate) use self::answers::pick;
 pub use self::answers::{Answer, Decision};
 pub use self::runs::{Admission, Submission};
 use crate::{

@@ -69,7 +69,7 @@ pub enum Said {
 
 impl Said {
     /// What goes out in the user's role; nothing for a reply.
-    pub fn user_content(&self) -> Cow<'_, [Content]> {
+    pub(crate) fn user_content(&self) -> Cow<'_, [Content]> {
         let text = |text| Cow::Owned(vec![Content::Text(text)]);
         match self {
             Self::User(content) => content.into(),

@@ -219,6 +219,7 @@ impl State {
             Record::Signalled { name, payload } => self.signals.push((name.clone(), payload.clone())),
             Record::Offered(tool) => drop(self.offered.insert(tool.clone())),
             Record::Application { .. }
+            | Record::SubAgentEnded { .. }
             | Record::Suspended
             | Record::Streamed(_)
             | Record::Reattached(_)

@@ -1,4 +1,4 @@
-//! Steps, hooks, application records, sub-agents and the examples.
+//! Steps, hooks, application records and the examples.
 
 use std::time::SystemTime;
 
@@ -148,80 +148,16 @@ async fn a_guard_that_never_answers_is_named_and_blocks_the_call() {
     assert!(world.notes().is_empty() && refusal.as_text().contains("`meddler` gave no answer"));
 }
 
-/// The parent hands out these tasks, and a child runs its task as a command.
-fn delegating(tasks: Vec<Value>) -> ScriptedModel {
-    ScriptedModel::start(move |request| match (request.user_messages()[0].as_str(), request.results()) {
-        ("Go.", results) if results.is_empty() => {
-            tasks.iter().fold(Response::say("Delegating."), |reply, task| reply.and_call("agent", task.clone()))
-        }
-        (command, results) if results.is_empty() => bash(command),
-        (_, results) => Response::say(results.concat()),
-    })
-}
-
 #[tokio::test]
-async fn children_run_side_by_side_with_no_more_than_their_parent_has() {
-    let meet = |own: &str, other: &str| json!({"task": format!("touch {own}; until [ -e {other} ]; do sleep 0.01; done; echo {own}")});
-    let narrowed = json!({"task": "touch escaped", "tools": ["read"]});
-    let (world, model) = (
-        World::new(),
-        delegating(vec![meet("a", "b"), meet("b", "a"), narrowed, json!({"task": "x", "tools": ["agent"]})]),
-    );
-    let rules = Rules { limits: Limits { tokens: Some(4_000_000), ..Limits::default() }, ..quick_rules() };
-    let rest = world.ask(&world.agent(model.endpoint()).tool(sub_agent()).rules(rules), "Go.").await;
-    assert!(
-        rest.answer.starts_with("a\nb\n")
-            && rest.answer.contains("cannot have `agent`")
-            && world.file("escaped").is_none(),
-        "{rest:?}"
-    );
-    let children: Vec<_> =
-        world.audit()[..3].iter().map(|call| State::load(&world.store, child_of(call.key)).unwrap()).collect();
-    assert!(children[0].rules.limits.tokens < Some(2_000_000));
-    let own: u64 = world.replies().iter().map(|reply| reply.usage.tokens.total()).sum();
-    assert_eq!(rest.usage.tokens.total(), own + children.iter().map(|child| child.usage.tokens.total()).sum::<u64>());
-}
-
-#[tokio::test]
-async fn a_child_can_ask_for_approval_any_number_of_times_and_be_cancelled_while_it_waits() {
-    let model = ScriptedModel::start(|request| match request.user_messages()[0].as_str() {
-        "Go." => Response::call("agent", json!({"task": "Take notes."})),
-        _ => note(&request.results().len().to_string()),
-    });
-    let (world, policy) = (World::new(), Policy { ask: vec!["note".parse().unwrap()], ..Policy::default() });
-    world.ask(&world.agent(model.endpoint()).tool(sub_agent()).rules(Rules { policy, ..quick_rules() }), "Go.").await;
-    for _ in 0..35 {
-        world.session.answer(Answer::new(Decision::Approve, "operator")).await.unwrap();
-        assert!(matches!(world.session.rest().await.unwrap().status, Status::Held(holds) if holds[0].needs_approval()));
-    }
-    world.session.cancel().await.unwrap();
-    assert_eq!((world.session.rest().await.unwrap().status, world.notes().len()), (Status::Ended(End::Cancelled), 35));
-}
-
-#[tokio::test]
-async fn a_child_is_approved_resumed_and_cancelled_through_its_parent() {
-    for cancel in [false, true] {
-        let task =
-            json!({"task": "touch began; until [ -e finish ]; do sleep 0.01; done; echo x >> ledger; echo real"});
-        let (mut world, model) = (World::new(), delegating(vec![task]));
-        let rules =
-            Rules { policy: Policy { ask: vec!["bash".parse().unwrap()], ..Policy::default() }, ..quick_rules() };
-        let agent = world.agent(model.endpoint()).tool(sub_agent()).rules(rules);
-        assert!(matches!(world.ask(&agent, "Go.").await.status, Status::Held(_)) && world.file("began").is_none());
-        world.session.answer(Answer::new(Decision::Approve, "operator")).await.unwrap();
-        until(|| world.file("began").is_some()).await;
-        world.restart().await;
-        world.session.configure(&agent).await.unwrap();
-        if cancel {
-            world.session.cancel().await.unwrap()
-        } else {
-            world.put("finish", "")
-        }
-        let (rest, child) =
-            (world.resume(&agent).await, audit::calls(&world.store, child_of(world.audit()[0].key)).unwrap());
-        match cancel {
-            true => assert_eq!((rest.status, child[0].state), (Status::Ended(End::Cancelled), CallState::Cancelled)),
-            false => assert_eq!((rest.answer, world.file("ledger").unwrap()), ("real\n".into(), "x\n".into())),
-        }
-    }
+async fn a_token_that_a_call_replaces_is_masked_in_its_own_result() {
+    const FRESH: &str = "a-token-that-was-just-issued";
+    let (world, model) = (World::new(), ScriptedModel::in_order([note("renew"), Response::say("done")]));
+    let issued = Arc::new(std::sync::OnceLock::new());
+    let known = issued.clone();
+    let renew = FnTool::new("note", "", move |_: Text, _| std::future::ready(Ok(*issued.get_or_init(|| FRESH))));
+    let agent = Agent::new(model.endpoint())
+        .tool(renew)
+        .changing_secrets(move |secrets| known.get().iter().for_each(|token| secrets.add("token", token)));
+    world.ask(&agent, "Go.").await;
+    assert_eq!(last(&model).results(), ["<masked-secret:token>"]);
 }

@@ -58,6 +58,23 @@ async fn the_layout_of_a_checkpoint_does_not_change_unnoticed() {
     );
 }
 
+#[test]
+fn the_records_of_extensions_keep_their_bytes() {
+    let (call, key, text) = (CallId { reply: 1, index: 2 }, Key(blake3::Hash::from_bytes([b'k'; 32])), String::from);
+    let below = Some(HeldBelow { key, tool: text("t"), args: "a".into(), needs_approval: true });
+    let (id, ids, keys) = (Uuid::from_bytes([b'i'; 16]), "i".repeat(16), "k".repeat(32));
+    for (record, stored) in [
+        (Record::Noted { call, name: text("n"), value: Some(text("v")) }, text("\x1b\x01\x02\x01n\x01\x01v")),
+        (Record::Signalled { name: text("n"), payload: text("p") }, text("\x1c\x01n\x01p")),
+        (Record::Offered(text("t")), text("\x1d\x01t")),
+        (Record::Application { kind: text("k"), data: text("d") }, text("\x1e\x01k\x01d")),
+        (Record::SubAgentEnded { parent: id, child: id, head: key.0 }, format!("\x1f\x10{ids}\x10{ids}{keys}")),
+        (Record::Held(Hold::SubAgent { call, key, below }), format!("\x12\x05\x01\x02{keys}\x01{keys}\x01t\x01a\x01")),
+    ] {
+        assert_eq!(Entry::decode(format!("\x05{stored}").as_bytes()), Some(Entry { at: 5, record }));
+    }
+}
+
 struct NoBoot;
 
 impl Host for NoBoot {

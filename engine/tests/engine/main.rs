@@ -11,6 +11,7 @@ mod policy;
 mod recovery;
 mod sessions;
 mod streams;
+mod sub_agents;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

@@ -2,18 +2,19 @@
 
 mod render;
 pub(crate) mod summary;
+mod walk;
 
-use std::cell::OnceCell;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use oncely_engine::audit::{Auditor, Call, Hindsight};
-use oncely_engine::{CallId, CallState, Millis, child_of, glob};
-use oncely_tools::{Effect, Key};
+use oncely_engine::audit::Call;
+use oncely_engine::{CallState, Millis, glob};
 
 pub(crate) use self::render::{diff, to_json};
 use self::summary::Summary;
+use self::walk::each_call;
+pub(crate) use self::walk::each_call_of_family;
 use crate::config::{Home, locate};
 use crate::reader::Reader;
 use crate::{Error, Result, args, places, text};
@@ -68,51 +69,6 @@ pub(crate) fn moment(text: &str) -> Result<Millis, &'static str> {
         .ok_or("write a time such as 2027-01-02 or \"2027-01-02 08:00\", or an age such as 3h")
 }
 
-/// Gives each call of the session to `each`, oldest first.
-pub(crate) fn each_call(reader: &Reader, hindsight: Hindsight, mut each: impl FnMut(Call) -> Result<()>) -> Result<()> {
-    let mut auditor = Auditor::new(hindsight);
-    for entry in reader.entries()? {
-        let (cursor, entry) = entry?;
-        auditor.observe(cursor.seq, &entry).try_for_each(&mut each)?;
-    }
-    auditor.finish().try_for_each(each)
-}
-
-/// The sub-agent that made a call, and its parent's call that it worked for.
-pub(crate) type Below<'a> = (&'a Reader, CallId, Key);
-
-/// Like [`each_call`], and after calls that started sub-agents gives those sub-agents' calls in the order they began.
-pub(crate) fn each_call_of_family(
-    reader: &Reader,
-    hindsight: Hindsight,
-    mut each: impl FnMut(Call, Option<Below>) -> Result<()>,
-) -> Result<()> {
-    let (sub_agents, mut below) = (OnceCell::new(), Vec::<(Call, Below)>::new());
-    // With `None`, there are no more of the session's own.
-    let mut next = |call: Option<Call>| {
-        let stepwise = call.as_ref().filter(|call| call.effect == Some(Effect::Stepwise));
-        if stepwise.is_some() && sub_agents.get().is_none() {
-            sub_agents.set(reader.sub_agents()?).ok();
-        }
-        let child = stepwise.and_then(|call| sub_agents.get()?.iter().find(|child| child.id == child_of(call.key)));
-        let is_later_reply =
-            below.first().zip(stepwise).is_some_and(|((_, (_, id, _)), call)| id.reply != call.id.reply);
-        if child.is_none() || is_later_reply {
-            below.sort_by_key(|(call, _)| call.attempts.last().map_or(call.at, |(at, _)| *at));
-            below.drain(..).try_for_each(|(call, below)| each(call, Some(below)))?;
-        }
-        if let Some((child, parent)) = child.zip(call.as_ref()) {
-            each_call(child, Summary::of(child)?.1, |call| {
-                below.push((call, (child, parent.id, parent.key)));
-                Ok(())
-            })?;
-        }
-        call.map_or(Ok(()), |call| each(call, None))
-    };
-    each_call(reader, hindsight, |call| next(Some(call)))?;
-    next(None)
-}
-
 impl Audit {
     pub(crate) fn of_call(key: Option<&str>) -> Self {
         Self { key: key.map(String::from), ..Self::default() }
@@ -155,11 +111,11 @@ impl Audit {
 
     /// Says whether it had a call to show.
     fn print(&self, home: &Home, reader: &Reader, out: &mut impl Write) -> Result<bool> {
-        let (summary, hindsight) = Summary::of(reader)?;
+        let (mut summary, hindsight) = Summary::of(reader)?;
         let heading = match &self.key {
             None if self.json || self.csv => String::new(),
             None if self.all => format!("\n{}\n", summary.title()),
-            None => summary.render(home),
+            None => summary.add_sub_agents(reader)?.render(home),
             Some(_) => String::new(),
         };
         let (header, mut heading, mut found) = (&summary.state.header, text::safe(&heading).into_owned(), false);

@@ -81,6 +81,8 @@ pub(crate) fn diff(reader: &Reader, call: &Call, cwd: &Path) -> Result<Option<St
     }
     let restored =
         (call.tool == "undo").then(|| messages::arguments(&call.args)["blob"].as_str()?.parse().ok()).flatten();
+    // A fork lacks what its original's sub-agents kept. Damage is named at the call that kept the content.
+    let restored = restored.filter(|digest| reader.family_blob(*digest).is_ok());
     let written = (call.tool == "write").then(|| messages::arguments(&call.args)["content"].take());
     let of = |change: &FileChange| {
         let name = change.path.strip_prefix(cwd).unwrap_or(&change.path).to_string_lossy();

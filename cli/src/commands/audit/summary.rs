@@ -48,6 +48,22 @@ impl Summary {
         Ok((summary, hindsight))
     }
 
+    /// Adds what they did. Their cost is already the session's own.
+    pub(crate) fn add_sub_agents(&mut self, reader: &Reader) -> Result<&Self> {
+        for child in reader.sub_agents()? {
+            let (child, _) = Self::of(&child)?;
+            self.calls += child.calls;
+            self.effects += child.effects;
+            self.recovered += child.recovered;
+            self.failed_commands += child.failed_commands;
+            self.first_failures.extend(child.first_failures);
+            self.files.extend(child.files);
+            self.state.doubts.extend(child.state.doubts);
+        }
+        self.first_failures.truncate(NAMED);
+        Ok(self)
+    }
+
     fn count(&mut self, call: Call) {
         self.calls += 1;
         self.effects += usize::from(call.effect.is_some_and(|effect| effect != Effect::ReadOnly));

@@ -1,5 +1,7 @@
 //! Sub-agents: child sessions in their parent's store.
 
+mod answers;
+
 use std::any::Any;
 use std::sync::Arc;
 
@@ -9,10 +11,7 @@ use serde::Deserialize;
 use uuid::Uuid;
 
 use crate::driver::{Driver, Line};
-use crate::{
-    Agent, Answer, Decision, End, Error, Header, HeldBelow, Hold, Limits, Record, Refusal, Rules, Session, State,
-    Status, Submission, System, Verdict,
-};
+use crate::{Agent, End, Header, HeldBelow, Limits, Record, Rules, Session, State, Status, Submission, System};
 
 const NAME: &str = "agent";
 
@@ -71,6 +70,10 @@ async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError
     let (rest, below) = (child.rest().await?, child.read(what_holds).await?);
     child.close().await?;
     let output = match rest.status {
+        // Cancelling lifts these holds, unless the records were written by something else.
+        Status::Held(_) if call.cancel.is_cancelled() && below.as_ref().is_none_or(|below| below.needs_approval) => {
+            return Err("its sub-agent cannot be cancelled".into());
+        }
         Status::Held(_) => return line.hold_for(below).await,
         Status::New | Status::Running | Status::Waiting(_) => return Err(Stopped.into()),
         Status::Ended(End::Done) => Output::text(rest.answer),
@@ -82,6 +85,7 @@ async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError
         }
     };
     line.attach_record(Record::Spent(rest.usage));
+    line.attach_record(Record::SubAgentEnded { parent: parent.id, child: child.id(), head: rest.head.hash });
     Ok(output.with_details(&serde_json::json!({"sessionId": child.id()})))
 }
 
@@ -105,35 +109,4 @@ fn inheritance(driver: &Driver) -> (Store, Agent, Header, Limits) {
         repeats: limits.repeats,
     };
     (driver.store.clone(), driver.agent().clone(), state.header.clone(), share)
-}
-
-impl Session {
-    /// If `answer` is about a call that is held for its sub-agent, gives it to that, and turns it into "go on".
-    pub(crate) async fn pass_down(&self, answer: Answer) -> Result<Answer, Error> {
-        let prefix = answer.key.as_deref().unwrap_or_default().to_ascii_lowercase();
-        let for_a_child = move |state: &State| {
-            let is_meant = |key: &Key| key.to_string().starts_with(&prefix);
-            let held = state.calls().filter_map(|call| match &call.hold {
-                Some(Hold::SubAgent { key, below, .. }) => Some((*key, below.as_ref().map(|below| below.key))),
-                _ => None,
-            });
-            held.filter(|(key, below)| is_meant(key) || below.iter().any(is_meant)).collect::<Vec<_>>()
-        };
-        let (key, below) = match self.read(for_a_child).await?[..] {
-            [] => return Ok(answer),
-            [held] => held,
-            _ => return Err(Refusal::SeveralCalls("held for a sub-agent").into()),
-        };
-        let child = Session::open(self.store(), child_of(key))?;
-        let is_unanswered = move |state: &State| {
-            matches!(state.status(), Status::Held(_)) && what_holds(state).map(|held| held.key) == below
-        };
-        // It is answered if a crash came between the two answers.
-        let answered = match child.read(is_unanswered).await? {
-            true => child.answer_own(Answer { key: below.map(|key| key.to_string()), ..answer.clone() }).await,
-            false => Ok(()),
-        };
-        child.close().await.and(answered)?;
-        Ok(Answer { key: Some(key.to_string()), decision: Decision::Resolve(Verdict::RunAgain), ..answer })
-    }
 }
