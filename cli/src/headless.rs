@@ -1,6 +1,7 @@
 //! Driving a run to its rest with nobody at the keyboard: output, signals, notification and the exit code.
 
 use std::io::{IsTerminal, Write};
+use std::pin::pin;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,8 @@ use crate::pi::{Feed, messages};
 use crate::{Error, Result, progress, text};
 
 const NOTIFY_PATIENCE: Duration = Duration::from_secs(30);
+/// Making the socket's files would hold up the first step. Other processes wait far longer than this for it.
+const LISTEN_AFTER: Duration = Duration::from_millis(10);
 
 pub(crate) enum Start {
     Submit(Submission),
@@ -47,11 +50,17 @@ async fn drive_to_rest(controller: &Controller, start: Start, mode: Mode, labell
                 None
             }
         };
+        let mut rest = pin!(async {
+            match request_id {
+                Some(id) => session.rest_of(&id).await,
+                None => session.rest().await,
+            }
+        });
+        if let Ok(rest) = tokio::time::timeout(LISTEN_AFTER, &mut rest).await {
+            return Ok(rest?);
+        }
         controller.listen();
-        Ok::<_, Error>(match request_id {
-            Some(id) => session.rest_of(&id).await?,
-            None => session.rest().await?,
-        })
+        Ok::<_, Error>(rest.await?)
     };
     let rest = signals.during(controller, run).await;
     let result = match &rest {

@@ -1,10 +1,10 @@
 //! Request bodies. Each turn is encoded once, and later requests send the same bytes without copying them.
 
 use std::collections::HashSet;
-use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use json_escape_simd::escape_into;
 use serde_json::Value;
 
 use super::turns::View;
@@ -14,8 +14,8 @@ use crate::{Context, Request, Said, Seq};
 /// How the last content block of a message ends. A cache marker goes just before it.
 const BLOCK_END: &[u8] = b"}]}";
 
-/// So many new turns mean a reopened session, and are worth a second thread.
-const SHARED_FROM_TURNS: usize = 256;
+/// `escape_into` reserves six times a text's length.
+const MAX_FAST_TEXT_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 struct Encoded {
@@ -70,33 +70,8 @@ impl Encoded {
     }
 
     fn extend(&mut self, endpoint: &Endpoint, protocol: &dyn Protocol, context: &Context) {
-        let (from, to) = (self.turns.0, context.turns.len());
-        self.turns = (to, context.turns.last().map(|turn| turn.seq));
-        if to - from < SHARED_FROM_TURNS {
-            return self.add(endpoint, protocol, context, from..to);
-        }
-        let (middle, mut later) = (from.midpoint(to), Self { call_ids: self.call_ids.clone(), ..Self::default() });
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                // Which id a call gets depends on those before it.
-                for turn in &context.turns[from..middle] {
-                    if let Said::Reply(reply, outputs) = &turn.said {
-                        View { endpoint, context, seq: turn.seq }.exchange(reply, outputs, &mut later.call_ids);
-                    }
-                }
-                later.add(endpoint, protocol, context, middle..to);
-            });
-            self.add(endpoint, protocol, context, from..middle);
-        });
         let bytes = Arc::make_mut(&mut self.bytes);
-        let comma = usize::from(bytes.ends_with(b"[") && !later.bytes.is_empty());
-        (self.marks, self.call_ids) = (later.marks.map(|mark| Some(bytes.len() + mark? - comma)), later.call_ids);
-        bytes.extend_from_slice(&later.bytes[comma..]);
-    }
-
-    fn add(&mut self, endpoint: &Endpoint, protocol: &dyn Protocol, context: &Context, turns: Range<usize>) {
-        let bytes = Arc::make_mut(&mut self.bytes);
-        for (position, turn) in turns.clone().zip(&context.turns[turns]) {
+        for (position, turn) in context.turns.iter().enumerate().skip(self.turns.0) {
             let view = View { endpoint, context, seq: turn.seq };
             let messages = if let Said::Reply(reply, outputs) = &turn.said {
                 self.marks = [self.marks[1].or(self.marks[0]), None];
@@ -112,11 +87,36 @@ impl Encoded {
                 if bytes.last() != Some(&b'[') {
                     bytes.push(b',');
                 }
-                serde_json::to_writer(&mut *bytes, &message).expect("a value encodes");
+                write_json(&message, bytes);
                 if message["role"] != "assistant" && bytes.ends_with(BLOCK_END) {
                     self.marks[1] = Some(bytes.len() - BLOCK_END.len());
                 }
             }
         }
+        self.turns = (context.turns.len(), context.turns.last().map(|turn| turn.seq));
+    }
+}
+
+/// As `serde_json::to_writer`, which spends most of a long conversation's encoding on looking for characters to escape.
+fn write_json(value: &Value, out: &mut Vec<u8>) {
+    match value {
+        Value::String(text) if text.len() <= MAX_FAST_TEXT_BYTES => escape_into(text, out),
+        Value::Array(items) if !items.is_empty() => {
+            for (position, item) in items.iter().enumerate() {
+                out.push(if position == 0 { b'[' } else { b',' });
+                write_json(item, out);
+            }
+            out.push(b']');
+        }
+        Value::Object(fields) if !fields.is_empty() => {
+            for (position, (name, field)) in fields.iter().enumerate() {
+                out.push(if position == 0 { b'{' } else { b',' });
+                escape_into(name, out);
+                out.push(b':');
+                write_json(field, out);
+            }
+            out.push(b'}');
+        }
+        _ => serde_json::to_writer(out, value).expect("a value encodes"),
     }
 }

@@ -40,7 +40,8 @@ async fn each_request_extends_the_one_before_also_after_a_restart_with_other_set
 #[tokio::test]
 async fn a_long_session_is_encoded_after_a_restart_as_it_was_turn_by_turn() {
     // Chat Completions comes first, and gives every call the same id.
-    let steps = (0..300).map(|step| calls_with_ids(&["same"], &step.to_string()));
+    let every_character = |step: u8| format!("{}{}é", "x".repeat(step.into()), char::from(step));
+    let steps = (0..=127).map(|step| calls_with_ids(&["same"], &every_character(step)));
     let script = steps.chain(std::iter::repeat_n(Response::say("done"), 1 + 2 * Api::ALL.len()));
     let (mut world, model) = (World::new(), ScriptedModel::in_order(script));
     assert!(world.run(model.endpoint()).await.is_done());
