@@ -252,11 +252,11 @@ fn tools(
             .as_ref()
             .map(|_| ("TMPDIR".into(), environment::temporary_folder(past).display().to_string())),
     );
-    let bash: Arc<dyn Tool> = if launch.track || settings.track {
+    let (bash, agent): (Arc<dyn Tool>, Arc<dyn Tool>) = if launch.track || settings.track {
         let state = [home.folder.clone(), home.sessions()?].map(|folder| folder.canonicalize().unwrap_or(folder));
-        Arc::new(Tracked::new(bash, state.into()))
+        (Arc::new(Tracked::new(bash, state.into())), Arc::new(oncely_engine::sub_agent_in_turn()))
     } else {
-        Arc::new(bash)
+        (Arc::new(bash), Arc::new(oncely_engine::sub_agent()))
     };
     Ok(vec![
         Arc::new(read()),
@@ -267,7 +267,7 @@ fn tools(
         Arc::new(find()),
         Arc::new(ls()),
         Arc::new(manual::tool()),
-        Arc::new(oncely_engine::sub_agent()),
+        agent,
     ])
 }
 

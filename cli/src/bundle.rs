@@ -113,7 +113,6 @@ pub(crate) enum Piece {
 /// A bundle that has been checked to its end.
 pub(crate) struct Seal {
     pub signer: Option<VerifyingKey>,
-    pub heads: Vec<(Uuid, Cursor)>,
 }
 
 #[derive(Default)]
@@ -202,27 +201,21 @@ impl Checker {
                 let signer = (public_key.is_some() || signature.is_some())
                     .then(|| verify().ok_or("the signature does not match the records"))
                     .transpose()?;
-                self.seal = (self.following == 0).then(|| Seal { signer, heads: self.heads.clone() });
+                self.seal = (self.following == 0).then_some(Seal { signer });
             }
         }
         Ok(None)
     }
 }
 
-/// A whole bundle in memory.
-pub(crate) struct Loaded {
-    /// The session and then its sub-agents, each with at least its first record.
-    pub sessions: Vec<Original>,
-    pub heads: Vec<(Uuid, Cursor)>,
-}
-
-pub(crate) fn load(path: &Path) -> Result<Loaded> {
+/// A whole bundle in memory: the session and then its sub-agents, each with at least its first record.
+pub(crate) fn load(path: &Path) -> Result<Vec<Original>> {
     let mut sessions = Vec::<Original>::new();
-    let Seal { heads, .. } = read(path, |piece| match (piece, sessions.last_mut()) {
+    read(path, |piece| match (piece, sessions.last_mut()) {
         (Piece::Session(id), _) => sessions.push(Original { id, ..Original::default() }),
         (Piece::Blob(content), Some(session)) => session.blobs.push(content),
         (Piece::Record(_, payload), Some(session)) => session.records.push(payload),
         (_, None) => unreachable!("a header comes first"),
     })?;
-    Ok(Loaded { sessions, heads })
+    Ok(sessions)
 }

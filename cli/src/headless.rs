@@ -56,7 +56,10 @@ async fn drive_to_rest(controller: &Controller, start: Start, mode: Mode, labell
                 None => session.rest().await,
             }
         });
-        if let Ok(rest) = tokio::time::timeout(LISTEN_AFTER, &mut rest).await {
+        // An older session may have a dead owner's socket to replace.
+        if before == 0
+            && let Ok(rest) = tokio::time::timeout(LISTEN_AFTER, &mut rest).await
+        {
             return Ok(rest?);
         }
         controller.listen();

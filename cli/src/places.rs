@@ -49,6 +49,11 @@ impl Listed {
     }
 }
 
+pub(crate) fn only_with_parent(child: &oncely_engine::Header) -> Error {
+    let parent = text::short(child.parent.unwrap_or_default());
+    Error::Usage(format!("this is a sub-agent, which is only a part of session {parent}; give the command to that"))
+}
+
 pub(crate) fn in_cluster(session: Option<&str>) -> Option<&str> {
     session?.strip_prefix(CLUSTER)
 }
@@ -170,14 +175,17 @@ pub(crate) fn find(home: &Home, wanted: Option<&str>) -> Result<Place> {
             Error::Usage(format!("there is no session `{wanted}`{unread}; `oncely sessions --all` lists them"))
         }),
         several => {
-            let describe = |session: &Listed| {
-                format!("{} in {}", text::short(session.listing.header.id), session.listing.header.cwd.display())
+            let are_copies = several.iter().all(|session| session.listing.header.id == several[0].listing.header.id);
+            let describe = |Listed { path, listing, .. }: &Listed| {
+                let place = if are_copies { path } else { &listing.header.cwd };
+                format!("{} in {}", text::short(listing.header.id), place.display())
             };
             let some: Vec<_> = several.iter().take(5).map(describe).collect();
             Err(Error::Usage(format!(
-                "`{wanted}` could be {}: {}; give more of an id",
+                "`{wanted}` could be {}: {}; give {}",
                 text::count(several.len(), "session"),
-                some.join(", ")
+                some.join(", "),
+                if are_copies { "one of those paths" } else { "more of an id" }
             )))
         }
     }

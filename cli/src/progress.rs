@@ -78,7 +78,7 @@ pub(crate) fn question(hold: &Value) -> (&'static str, Vec<(&'static str, Value)
             vec![("yes, run it", json!({"type": "approve"})), ("no, refuse it", json!({"type": "deny"}))],
         ),
         Some("crash_loop") => (
-            "The process has died five times at this step.",
+            "The process has died five times at this step, or its sub-agent was salvaged.",
             vec![("run it again", resolve("run_again")), ("abort", json!({"type": "abort"}))],
         ),
         Some("incomplete") => (

@@ -30,7 +30,7 @@ impl Source {
         }
         if path.extension().is_none_or(|extension| extension != "redb") && bundle::is_bundle(path) {
             let store = Store::in_memory();
-            let adopted = adopt_sessions(&store, bundle::load(path)?.sessions, None);
+            let adopted = adopt_sessions(&store, bundle::load(path)?, None);
             // The caller is not async, and this waits only for the store's own thread.
             std::thread::scope(|scope| scope.spawn(|| wait_for(adopted)).join().expect("copying does not panic"))??;
             return Ok(Self::File(store));

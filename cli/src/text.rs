@@ -154,7 +154,10 @@ pub(crate) fn hold_advice(hold: &Hold, call: &str, session: &str) -> String {
         Hold::Incomplete => format!(
             "it was salvaged, and calls that it does not show may have had effects.\nCheck, then run: oncely resolve {session} --run-again"
         ),
-        Hold::CrashLoop | Hold::SubAgent { below: None, .. } => format!(
+        Hold::SubAgent { below: None, .. } => format!(
+            "the sub-agent of `{call}` keeps crashing, or was salvaged and may have had effects that it does not show.\nCheck, then run: oncely resolve {session} --run-again, or oncely abort {session}"
+        ),
+        Hold::CrashLoop => format!(
             "the process has died five times at the same step.\nRemove the cause, then run: oncely resolve {session} --run-again, or oncely abort {session}"
         ),
     }

@@ -169,7 +169,13 @@ impl Auditor {
             Record::Resolved { key: Some(key), verdict, by, .. } => self.each(
                 |open| open.key == *key && open.ended.is_none(),
                 |call| {
-                    (call.state, call.resolved) = (CallState::Running, Some((by.clone(), *verdict)));
+                    call.state = CallState::Running;
+                    if call.effect == Some(Effect::Stepwise) && call.known.is_none() {
+                        // Its sub-agent got the answer, so what follows is the same attempt going on.
+                        call.attempts.pop();
+                    } else {
+                        call.resolved = Some((by.clone(), *verdict));
+                    }
                 },
             ),
             Record::Changed { call, changes } => {

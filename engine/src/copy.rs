@@ -12,13 +12,11 @@ use crate::{Entry, Error, Header, Hold, Host, Record, State, System};
 /// Writes each header and its entries into `store` as a new session, and gives their states. Records keep their numbers.
 ///
 /// An effect that has an intent and no outcome is held in doubt, since its evidence belongs to the original.
-/// If `incomplete`, the originals went on after these entries, and the first session is held for that reason.
 /// Where `blob` gives nothing, the copy records that the content was not kept.
 pub async fn copy_sessions(
     store: &Store,
     sessions: impl IntoIterator<Item = (Header, Vec<Entry>)>,
     mut blob: impl FnMut(Digest) -> Option<Vec<u8>>,
-    incomplete: bool,
 ) -> Result<Vec<State>, Error> {
     let mut copies = Vec::new();
     for (header, entries) in sessions {
@@ -35,7 +33,7 @@ pub async fn copy_sessions(
             }
             copy.add(&entry.encode(), &entry);
         }
-        copy.go_on_in(header.cwd, incomplete && copies.is_empty());
+        copy.go_on_in(header.cwd);
         copies.push(copy);
     }
     commit(copies).await
@@ -60,7 +58,7 @@ pub async fn adopt_sessions(store: &Store, originals: Vec<Original>, cwd: Option
             copy.add(record, &entry);
         }
         copy.batch.blobs.extend(blobs.into_iter().map(Into::into));
-        cwd.into_iter().for_each(|cwd| copy.go_on_in(cwd.into(), false));
+        cwd.into_iter().for_each(|cwd| copy.go_on_in(cwd.into()));
         Ok(copy)
     };
     commit(originals.into_iter().map(adopt).collect::<Result<_, Error>>()?).await
@@ -94,13 +92,13 @@ impl Copy {
         self.state.apply(entry);
     }
 
-    fn go_on_in(&mut self, cwd: PathBuf, incomplete: bool) {
+    fn go_on_in(&mut self, cwd: PathBuf) {
         let is_under_way = |hold: &Option<Hold>| matches!(hold, None | Some(Hold::SubAgent { .. }));
         let open = self.state.calls().filter(|call| call.outcome.is_none() && is_under_way(&call.hold));
         let started = open.filter_map(|call| call.intent.as_ref().filter(|intent| intent.effect != Effect::ReadOnly));
         let known = || "It was under way when this session was copied from another.".to_owned();
         let doubts = started.map(|intent| Hold::InDoubt { call: intent.call, key: intent.key, known: known() });
-        let holds: Vec<_> = doubts.chain(incomplete.then_some(Hold::Incomplete)).map(Record::Held).collect();
+        let holds: Vec<_> = doubts.map(Record::Held).collect();
         for record in (cwd != self.state.header.cwd).then_some(Record::Moved(cwd)).into_iter().chain(holds) {
             let entry = Entry { at: System.now(), record };
             self.add(&entry.encode(), &entry);

@@ -42,7 +42,7 @@ pub use record::*;
 pub use rules::{Compaction, Limits, OnDoubt, Retry, Rules};
 pub use session::{Rest, Session, folders, id_from};
 pub use state::{Batch, Context, Doubt, OpenCall, Outage, Run, Said, State, Status, Turn, label};
-pub use sub_agent::{child_of, sub_agent};
+pub use sub_agent::{child_of, sub_agent, sub_agent_in_turn};
 pub use uuid::Uuid;
 
 /// Runs `work` on a tokio runtime, for a program that has none of its own.

@@ -81,6 +81,15 @@ pub fn orders(program: &Path) -> f64 {
         assert_eq!((expect(0, &stage, &pay).out, stage.file("ledger")), ("heard Pay.\n".into(), "paid\n".into()));
     }
     expect(0, &stage, &["verify", "cluster:pay"]);
+    expect(2, &stage, &["rm", "cluster:pay"]);
+    for args in [
+        &["export", "cluster:pay", "-o", "bundle"][..],
+        &["import", "bundle"],
+        &["import", "bundle"],
+        &["undo", "pay", "--all"],
+    ] {
+        expect(0, &stage, args);
+    }
     expect(2, &stage, &["--session-id", "cluster:pay", "--model", "none", "-p", "Other."]);
     if let Ok(segments) = std::fs::read_dir(Path::new(&std::env::var_os("ONCELY_JOURNAL").unwrap()).join("pay/journal"))
     {

@@ -29,6 +29,6 @@ async fn connect() -> Result<Client> {
     let (connection, client) =
         ClientOptions::load_from_config(LoadClientConfigProfileOptions::default()).map_err(failed)?;
     let connection = Connection::connect(connection).await;
-    let connection = connection.map_err(|error| Error::Failed(format!("{}; check TEMPORAL_ADDRESS", failed(error))))?;
-    Client::new(connection, client).map_err(failed)
+    let unreachable = |error| Error::Failed(format!("cannot connect; check TEMPORAL_ADDRESS. {}", failed(error)));
+    Client::new(connection.map_err(unreachable)?, client).map_err(failed)
 }

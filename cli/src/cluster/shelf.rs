@@ -67,6 +67,9 @@ impl Shelves {
         let place = variable("ONCELY_JOURNAL").ok_or_else(unset)?;
         let unusable = |error| Error::Usage(format!("ONCELY_JOURNAL={place} cannot be used: {error}"));
         let Some(in_s3) = place.strip_prefix("s3://") else {
+            if !std::path::Path::new(&place).is_dir() {
+                return Err(Error::Usage(format!("ONCELY_JOURNAL={place} is no folder; create or mount it")));
+            }
             return Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(&place).map_err(unusable)?.with_fsync(true))));
         };
         if CREDENTIALS.into_iter().all(|name| variable(name).is_none()) {

@@ -8,6 +8,7 @@ use super::resume;
 use crate::args::RunFlags;
 use crate::config::Home;
 use crate::controller::{Controller, Target};
+use crate::places::Listed;
 use crate::reader::Source;
 use crate::socket::Client;
 use crate::{Error, Result, headless, places, text};
@@ -42,7 +43,10 @@ impl Access {
         }
         let place = places::find(&home, session)?;
         let source = Source::open_with(&place.path, |path| Store::open(path))?;
-        let id = source.session_in(&place)?;
+        let (id, listed) = (source.session_in(&place)?, Listed::all(&place.path, source.listings()?, false));
+        if let Some(child) = listed.iter().find(|session| session.is_sub_agent && session.listing.header.id == id) {
+            return Err(places::only_with_parent(&child.listing.header));
+        }
         Ok(match source {
             Source::File(store) => Self::Owned(Controller::open(home, Target::Opened(store, id), api_key).await?),
             Source::Owner(client) => Self::Remote(Owner::Process(client, id)),

@@ -84,6 +84,7 @@ pub(super) async fn run(home: &Home) -> Result<()> {
     let unknown: Vec<_> =
         settings.iter().flat_map(|settings| settings.other.keys()).filter(|key| *key != "$schema").cloned().collect();
     let shell = settings.as_ref().ok().and_then(|settings| settings.shell_path.clone()).unwrap_or("bash".into());
+    let launcher = settings.as_ref().map(|settings| settings.shell_launcher.clone()).unwrap_or_default();
     let configured = settings.is_ok();
     findings.check(settings.map(|_| format!("settings in {}", home.folder.display())));
     if !unknown.is_empty() {
@@ -93,11 +94,7 @@ pub(super) async fn run(home: &Home) -> Result<()> {
         Ok(models) if configured => check_models(home, &models, &mut findings).await,
         loaded => findings.check(loaded.map(|_| "models.json".into())),
     }
-    let ran = std::process::Command::new(crate::assemble::shell(&home.cwd, &shell)).args(["-c", "true"]).status();
-    findings.check(
-        ran.map(|_| format!("the shell {}", shell.display()))
-            .map_err(Error::io(format_args!("run the shell {}", shell.display()))),
-    );
+    findings.check(check_shell(launcher, crate::assemble::shell(&home.cwd, &shell)));
     if let Ok(folder) = home.sessions() {
         findings.check(check_folder(&folder));
         check_sessions(home, &mut findings)?;
@@ -164,4 +161,14 @@ fn check_sessions(home: &Home, findings: &mut Findings) -> Result<()> {
         findings.add("note", format_args!("{name} is {status}; see `oncely audit {name}`"));
     }
     Ok(())
+}
+
+fn check_shell(launcher: Vec<String>, shell: std::path::PathBuf) -> Result<String> {
+    let words: Vec<_> = launcher.into_iter().map(Into::into).chain([shell]).collect();
+    let name = format!("the shell {}", words[0].display());
+    let ran = std::process::Command::new(&words[0]).args(&words[1..]).args(["-c", "true"]).status();
+    match ran.map_err(Error::io(format_args!("run {name}")))? {
+        status if status.success() => Ok(name),
+        status => Err(Error::Failed(format!("{name} ended with {status}"))),
+    }
 }

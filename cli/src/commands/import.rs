@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use oncely_engine::store::Cursor;
-use oncely_engine::{Entry, Header, Record, Store, Uuid, adopt_sessions, copy_sessions};
+use oncely_engine::{Entry, Header, Original, Record, Store, adopt_sessions, copy_sessions};
 
 use crate::config::{Home, locate, read_json, write_private};
 use crate::pi::{self, import::Imported};
@@ -128,7 +128,7 @@ async fn import_session(home: &Home, file: &Path) -> Result<String> {
         let (path, name) = (places::path_for(home, &header.cwd, None, id)?, id.to_string());
         if !path.exists() {
             let store = Store::create(path);
-            let state = copy_sessions(&store, [(Header { id, ..header }, entries)], |_| None, false).await?.remove(0);
+            let state = copy_sessions(&store, [(Header { id, ..header }, entries)], |_| None).await?.remove(0);
             store.close();
             return Ok(format!("imported {name}  {}\n", text::brief(&state.title, 40)));
         }
@@ -143,20 +143,26 @@ async fn import_session(home: &Home, file: &Path) -> Result<String> {
 }
 
 async fn import_bundle(home: &Home, file: &Path) -> Result<String> {
-    let bundle::Loaded { sessions, heads } = bundle::load(file)?;
-    let Some(Record::Created(header)) = Entry::decode(&sessions[0].records[0]).map(|entry| entry.record) else {
+    let mut sessions = bundle::load(file)?;
+    let Some(Entry { at, record: Record::Created(mut header) }) = Entry::decode(&sessions[0].records[0]) else {
         unreachable!("loading checks how a session begins")
     };
+    // Under its own name, commands would go to the cluster.
+    if let Some(name) = places::in_cluster(header.name.as_deref()) {
+        header.name = Some(name.into());
+        sessions[0].records[0] = Entry { at, record: Record::Created(header.clone()) }.encode();
+    }
     let header = Header { cwd: home.cwd.clone(), ..header };
     let (path, name) =
         (places::path_for(home, &home.cwd, header.name.as_deref(), header.id)?, places::handle(home, &header));
     if path.exists() {
         let source = Source::open(&path)?;
-        let is_here = |(id, head): &(Uuid, Cursor)| {
+        let is_here = |Original { id, records, .. }: &Original| {
+            let head = records.iter().fold(Cursor::start(id.as_u128()), |cursor, record| cursor.after(record));
             let reader = Reader { source: source.clone(), id: *id };
-            reader.records().is_ok_and(|records| records.map_while(Result::ok).any(|(cursor, _)| cursor == *head))
+            reader.records().is_ok_and(|records| records.map_while(Result::ok).any(|(cursor, _)| cursor == head))
         };
-        return match heads.iter().all(is_here) {
+        return match sessions.iter().all(is_here) {
             true => Ok(format!("{name} is already here\n")),
             false => Err(Error::Usage(format!(
                 "this folder has another session {name}, or an older state of it; import elsewhere, or remove that first"

@@ -37,7 +37,9 @@ impl Remove {
         if let Some(age) = self.older_than {
             let (listed, unread) = places::list(&places::stores(home, self.all)?);
             let (server, limit) = (places::server_store(home)?, text::now().saturating_sub(age));
-            let is_old = |session: &&places::Listed| session.listing.updated < limit && session.path != server;
+            let is_old = |session: &&places::Listed| {
+                !session.is_sub_agent && session.listing.updated < limit && session.path != server
+            };
             doomed.extend(listed.iter().filter(is_old).map(places::Listed::place));
             problems.extend(unread);
         }
@@ -51,6 +53,9 @@ impl Remove {
     }
 
     fn remove(&self, home: &Home, Place { path, id }: &Place) -> Result<String> {
+        if places::in_cluster(path.to_str()).is_some() {
+            return Err(Error::Usage("a cluster's session is removed by deleting its folder in ONCELY_JOURNAL".into()));
+        }
         if !path.exists() {
             return Ok(String::new());
         }
@@ -73,8 +78,8 @@ impl Remove {
             )));
         };
         let name = places::handle(home, &root.header);
-        if id.is_some_and(|id| id != root.header.id) {
-            return Ok(String::new());
+        if let Some(child) = listings.iter().find(|listing| *id == Some(listing.header.id) && *listing != root) {
+            return Err(places::only_with_parent(&child.header));
         }
         if !self.force
             && !matches!(root.status, Status::New | Status::Ended(End::Done | End::Cancelled | End::Superseded))

@@ -1,7 +1,8 @@
 //! `oncely verify --salvage`.
 
 use oncely_engine::store::{self, Remains};
-use oncely_engine::{Entry, Header, Record, Store, Uuid, child_of, copy_sessions};
+use oncely_engine::{Entry, Header, Hold, Record, Store, Uuid, child_of, copy_sessions};
+use oncely_tools::Effect;
 
 use crate::config::Home;
 use crate::places::{self, Place};
@@ -30,7 +31,12 @@ pub(super) async fn run(home: &Home, place: &Place) -> Result<()> {
     let (header, entries) = found.remove(meant.ok_or_else(nothing)?);
     found.retain(|(child, _)| child.parent == Some(header.id));
     found.insert(0, (header.clone(), entries));
-    let complete = original.as_ref().is_some_and(|original| is_whole(original, &found));
+    let end_of = |header: &Header| Some(original.as_ref()?.head(header.id.as_u128()).ok()??.cursor.seq);
+    let mut cut_short: Vec<_> =
+        found.iter().map(|(header, entries)| end_of(header).is_none_or(|end| end > entries.len() as u64)).collect();
+    let complete =
+        !cut_short.contains(&true) && original.as_ref().is_some_and(|original| has_everyone(original, &found));
+    cut_short[0] = !complete;
 
     let name = header.name.as_ref().map(|name| format!("{name}-salvaged"));
     let copy = Header { id: Uuid::new_v4(), name, parent: Some(header.id), ..header };
@@ -46,7 +52,10 @@ pub(super) async fn run(home: &Home, place: &Place) -> Result<()> {
     let count = text::count(found.iter().map(|(_, entries)| entries.len()).sum(), "record");
     found.iter_mut().for_each(|(child, _)| child.parent = Some(copy.id));
     found[0].0 = copy;
-    copy_sessions(&Store::create(path), found, blob, !complete).await?;
+    for ((_, entries), _) in found.iter_mut().zip(cut_short).filter(|(_, is_cut)| *is_cut) {
+        entries.push(Entry { at: text::now(), record: Record::Held(Hold::Incomplete) });
+    }
+    copy_sessions(&Store::create(path), found, blob).await?;
     let next = if complete {
         format!("That is all of them. `oncely resume {handle}` goes on")
     } else {
@@ -57,19 +66,13 @@ pub(super) async fn run(home: &Home, place: &Place) -> Result<()> {
     text::print(format_args!("copied {count} into session {handle}\n{next}\n"))
 }
 
-/// Whether `family`, a session and then its sub-agents, has all that `original` says it should.
-fn is_whole(original: &Store, family: &[(Header, Vec<Entry>)]) -> bool {
-    let (parent, entries) = &family[0];
+/// Whether `family`, a session and then its sub-agents, lacks no relative whose very first record was lost.
+fn has_everyone(original: &Store, family: &[(Header, Vec<Entry>)]) -> bool {
+    let (header, entries) = &family[0];
     let children = entries.iter().filter_map(|entry| match &entry.record {
-        Record::Intended(intent) if intent.effect == oncely_tools::Effect::Stepwise => Some(child_of(intent.key)),
+        Record::Intended(intent) if intent.effect == Effect::Stepwise => Some(child_of(intent.key)),
         _ => None,
     });
-    // If a parent's first record is lost, its sub-agent is all that was found.
-    let is_orphan = parent.parent.is_some_and(|id| !matches!(original.head(id.as_u128()), Ok(None)));
-    !is_orphan
-        && matches!(original.head(parent.id.as_u128()), Ok(Some(_)))
-        && children.chain([parent.id]).all(|id| {
-            let found = family.iter().find(|(header, _)| header.id == id).map_or(0, |(_, entries)| entries.len());
-            original.head(id.as_u128()).is_ok_and(|head| head.map_or(0, |head| head.cursor.seq) <= found as u64)
-        })
+    let was_found = |id: Uuid| family.iter().any(|(header, _)| header.id == id);
+    children.chain(header.parent).all(|id| was_found(id) || matches!(original.head(id.as_u128()), Ok(None)))
 }

@@ -45,7 +45,7 @@ impl Sessions {
             writeln!(out, "{:8}  {:width$}  {:11}  {:19}  {:>8}  PROMPT", "ID", "NAME", "STATUS", "UPDATED", "COST")
                 .map_err(Error::output)?;
         }
-        for session @ Listed { listing, driven, .. } in &listed {
+        for session @ Listed { listing, driven, is_sub_agent, .. } in &listed {
             let header = &listing.header;
             let written = if self.json {
                 writeln!(out, "{}", to_json(session))
@@ -63,7 +63,8 @@ impl Sessions {
                 };
                 writeln!(
                     out,
-                    "{id}  {name:width$}  {status:11}  {updated}  {cost:>8}  {}{folder}",
+                    "{id}  {name:width$}  {status:11}  {updated}  {cost:>8}  {}{}{folder}",
+                    if *is_sub_agent { "(sub-agent) " } else { "" },
                     text::brief(&listing.title, 50)
                 )
             };

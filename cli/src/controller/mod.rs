@@ -97,12 +97,7 @@ pub(crate) fn has_work(state: &State) -> bool {
 }
 
 pub(crate) fn refuse_sub_agent(header: &Header, store: &Store) -> Result<()> {
-    header.parent.filter(|_| header.is_sub_agent_in(store)).map_or(Ok(()), |parent| {
-        Err(crate::Error::Usage(format!(
-            "this is a sub-agent, which runs only as part of session {}",
-            text::short(parent)
-        )))
-    })
+    if header.is_sub_agent_in(store) { Err(places::only_with_parent(header)) } else { Ok(()) }
 }
 
 impl Controller {

@@ -177,7 +177,7 @@ impl Fork {
     }
 
     pub(crate) async fn write_to(mut self, store: &Store, header: Header) -> Result<()> {
-        copy_sessions(store, [(header, self.entries)], |digest| self.blobs.remove(&digest), false).await?;
+        copy_sessions(store, [(header, self.entries)], |digest| self.blobs.remove(&digest)).await?;
         Ok(())
     }
 }

@@ -70,7 +70,8 @@ fn fetch(home: &Home, source: &str, staging: &Path) -> Result<(String, String)> 
         let [name, version] = ["name", "version"].map(|field| manifest[field].as_str().unwrap_or_default());
         return Ok((name.trim_start_matches('@').replace('/', "-"), format!("npm:{name}@{version}")));
     }
-    if local.is_dir() {
+    let is_bare_repository = local.join("HEAD").is_file() && local.join("objects").is_dir();
+    if local.is_dir() && !is_bare_repository {
         let local = local.canonicalize().map_err(Error::io("find the folder"))?.to_string_lossy().into_owned();
         return run(staging, "cp", &["-R", &local, "package"]).map(|_| (last_part(&local), local));
     }
@@ -79,7 +80,9 @@ fn fetch(home: &Home, source: &str, staging: &Path) -> Result<(String, String)> 
         .rsplit_once('@')
         .filter(|(url, _)| url.rsplit("://").next().is_some_and(|rest| rest.contains('/')))
         .unwrap_or((source, "HEAD"));
+    let repository = locate(&home.cwd, url.as_ref());
     let url = match url {
+        _ if repository.is_dir() => format!("file://{}", repository.display()),
         _ if url.contains(':') => url.to_owned(),
         _ if url.split_once('/').is_some_and(|(host, _)| host.trim_matches('.').contains('.')) => {
             format!("https://{url}")
@@ -90,7 +93,8 @@ fn fetch(home: &Home, source: &str, staging: &Path) -> Result<(String, String)> 
     let commit = |name: &str| {
         run(&package, "git", &["rev-parse", "--verify", "--end-of-options", &format!("{name}^{{commit}}")])
     };
-    let commit = commit(reference).or_else(|_| commit(&format!("origin/{reference}")))?;
+    let missing = |_| Error::Usage(format!("{url} has no branch, tag or commit `{reference}`"));
+    let commit = commit(reference).or_else(|_| commit(&format!("origin/{reference}"))).map_err(missing)?;
     run(&package, "git", &["checkout", "--quiet", "--detach", &commit])?;
     Ok((last_part(&url), format!("{url}@{commit}")))
 }

@@ -19,11 +19,21 @@ use crate::{Error, Result, environment};
 /// One that does not load may be a guard, so it is an error and not a warning.
 fn load(home: &Home, path: PathBuf) -> Result<Plugin> {
     Plugin::load(path.clone(), &home.folder.join("cache/plugins")).map_err(|error| {
-        Error::Usage(format!(
-            "the plugin {} cannot be loaded: {error}. Fix it (is it executable?) or remove it, or leave plugins out with -ne",
-            path.display()
-        ))
+        Error::Usage(format!("the plugin {} cannot be loaded: {error}. {}", path.display(), remedy(&path)))
     })
+}
+
+fn remedy(plugin: &Path) -> &'static str {
+    let Ok(content) = std::fs::read(plugin) else { return "Check its path" };
+    let first_line = content.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    if first_line.starts_with("\u{feff}#!".as_bytes()) || (first_line.starts_with(b"#!") && first_line.ends_with(b"\r"))
+    {
+        "Its `#!` line cannot work: save it with LF line ends and no byte order mark"
+    } else if rustix::fs::access(plugin, rustix::fs::Access::EXEC_OK).is_err() && first_line.starts_with(b"#!") {
+        "Make it executable with chmod +x"
+    } else {
+        "Fix it or remove it. -ne leaves out all plugins but those of -e"
+    }
 }
 
 fn in_folder<'a>(home: &'a Home, folder: &Path) -> impl Iterator<Item = Result<Plugin>> + use<'a> {

@@ -36,7 +36,12 @@ pub(crate) struct Attach {
 impl Attach {
     pub(crate) async fn run(self, home: Home) -> Result<()> {
         let remote = self.connect(&home)?;
-        remote.call(Method::GET, "health", Value::Null).await?;
+        remote.call(Method::GET, "health", Value::Null).await.map_err(|error| match error {
+            Error::Failed(why) => Error::Failed(format!(
+                "{why}. Check the address, and whether it is http or https. For a certificate of your own, set SSL_CERT_FILE"
+            )),
+            refusal => refusal,
+        })?;
         if !(std::io::stdin().is_terminal() && std::io::stdout().is_terminal()) {
             return Err(Error::Usage("attach needs a terminal; a script can use the HTTP API".into()));
         }

@@ -114,3 +114,10 @@ fn the_sandbox_confines_every_tool_and_hides_state_keys_and_tcp() {
     finish(scratch.command(&["--sandbox", "-p", "Go."]).current_dir(scratch.root.path()).spawn().unwrap())
         .fails(2, "cannot part the workspace");
 }
+
+#[test]
+fn a_signal_that_a_launcher_reports_as_an_exit_code_is_a_doubt() {
+    let scratch = Scratch::new([bash("kill -9 $$")]);
+    scratch.configure("settings.json", json!({"shellLauncher": ["sh", "-c", r#""$@"; exit $?"#, "sh"]}));
+    scratch.job(&["--on-doubt", "hold"]).fails(3, "signal 9");
+}

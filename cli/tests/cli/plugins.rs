@@ -78,9 +78,11 @@ fn a_package_is_pinned_used_and_removed_and_its_typescript_is_named() {
     scratch.put("kit/extensions/x.ts", "");
     let commits = "git init -q; c() { git add .; git -c user.name=t -c user.email=t@example.com commit -qm x; }; c; git tag v1; echo Second. > prompts/hi.md; c";
     assert!(Command::new("sh").args(["-c", commits]).current_dir(scratch.path("kit")).status().unwrap().success());
-    for (source, prompt) in
-        [(format!("file://{}@v1", scratch.path("kit").display()), "First."), ("kit".into(), "Second.")]
-    {
+    for (source, prompt) in [
+        (format!("file://{}@v1", scratch.path("kit").display()), "First."),
+        ("kit@v1".into(), "First."),
+        ("kit".into(), "Second."),
+    ] {
         assert!(scratch.run(&["install", &source]).ok().err.contains("TypeScript"));
         scratch.run(&["install", &source]).fails(2, "installed already");
         assert!(!scratch.run(&["list", "--json"]).ok().lines()[0]["source"].as_str().unwrap().ends_with("v1"));
@@ -102,8 +104,12 @@ fn a_sandbox_is_not_left_through_a_plugin_or_a_link_in_the_project() {
 }
 
 #[test]
-fn a_script_that_is_not_executable_is_named_rather_than_left_out() {
+fn a_script_that_cannot_run_is_named_rather_than_left_out() {
     let scratch = Scratch::new([]);
-    scratch.configure("plugins/guard", "#!/bin/sh\n");
-    scratch.job(&[]).fails(2, "is it executable?");
+    for (script, remedy) in
+        [("#!/bin/sh\n", "chmod +x"), ("#!/bin/sh\r\n", "LF line ends"), ("\u{feff}#!/bin/sh\n", "byte order mark")]
+    {
+        scratch.configure("plugins/guard", script);
+        scratch.job(&[]).fails(2, remedy);
+    }
 }

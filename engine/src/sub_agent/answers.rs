@@ -45,12 +45,14 @@ impl Session {
         if given == answer.decision { Ok(()) } else { Err(Refusal::AnsweredOtherwise.into()) }
     }
 
-    /// For a doubt that a sub-agent's model was told of, and that held nothing.
+    /// For a sub-agent's doubt that does not hold its parent.
     async fn settle_childs_doubt(&self, answer: Answer) -> Result<(), Error> {
         let mut doubts = Vec::new();
         for child in Listing::all(self.store())?.into_iter().filter(|it| it.header.parent == Some(self.id())) {
-            let State { header, doubts: own, .. } = State::load(self.store(), child.header.id)?;
-            doubts.extend(own.iter().map(|doubt| (doubt.key, header.id)));
+            let state = State::load(self.store(), child.header.id)?;
+            let held = state.calls().filter(|call| matches!(call.hold, Some(Hold::InDoubt { .. })));
+            let keys = state.doubts.iter().map(|doubt| doubt.key).chain(held.filter_map(|call| call.key));
+            doubts.extend(keys.map(|key| (key, child.header.id)));
         }
         let key = pick(doubts.iter().map(|(key, _)| *key), answer.key.as_deref(), "in doubt")?;
         let (_, child) = doubts.iter().find(|(other, _)| *other == key).expect("picked from these");

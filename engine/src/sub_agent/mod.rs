@@ -14,6 +14,7 @@ use crate::driver::{Driver, Line};
 use crate::{Agent, End, Header, HeldBelow, Limits, Record, Rules, Session, State, Status, Submission, System};
 
 const NAME: &str = "agent";
+const DESCRIPTION: &str = "Hand a task to another agent and get its answer.";
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(crate = "oncely_tools::schemars")]
@@ -27,8 +28,13 @@ struct Args {
 /// The `agent` tool. Each call is a child session with its parent's model, rules and tools, less this one, and a share
 /// of what is left of its budget. Children run side by side, and are resumed and cancelled with their parent.
 pub fn sub_agent() -> impl Tool {
-    let description = "Hand a task to another agent and get its answer. Several calls in one reply run side by side.";
+    let description = format!("{DESCRIPTION} Several calls in one reply run side by side.");
     FnTool::new(NAME, description, run).effect(Effect::Stepwise).independent()
+}
+
+/// Like [`sub_agent`], but children run one after another, so that each change to the workspace has one author.
+pub fn sub_agent_in_turn() -> impl Tool {
+    FnTool::new(NAME, DESCRIPTION, run).effect(Effect::Stepwise)
 }
 
 /// The child session of the call with this key.
@@ -70,7 +76,7 @@ async fn run(Args { task, tools }: Args, call: Call) -> Result<Output, ToolError
     let (rest, below) = (child.rest().await?, child.read(what_holds).await?);
     child.close().await?;
     let output = match rest.status {
-        // Cancelling lifts these holds, unless the records were written by something else.
+        // Cancelling lifts these holds, except that of a salvaged sub-agent.
         Status::Held(_) if call.cancel.is_cancelled() && below.as_ref().is_none_or(|below| below.needs_approval) => {
             return Err("its sub-agent cannot be cancelled".into());
         }

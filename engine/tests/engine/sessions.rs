@@ -77,7 +77,7 @@ async fn an_open_call_whose_tool_is_gone_or_whose_session_was_copied_is_held() {
     begin(&world, &world.agent(model.endpoint())).await;
     world.restart().await;
     let entries = Entries::all(&world.store, world.session.id()).unwrap().map(|entry| entry.unwrap().1).collect();
-    let copies = copy_sessions(&world.store, [(Header::default(), entries)], |_| None, false).await.unwrap();
+    let copies = copy_sessions(&world.store, [(Header::default(), entries)], |_| None).await.unwrap();
     assert!(matches!(copies[0].status(), Status::Held(_)));
     assert!(matches!(world.resume(&Agent::new(model.endpoint())).await.status, Status::Held(_)));
     world.put("finish", "");

@@ -43,9 +43,15 @@ fn a_server_killed_at_any_point_of_a_call_has_its_effect_once() {
     ] {
         let stage = stage_of(vec![bash("echo x >> ledger; echo real")]);
         let mut doomed = Server::of(&stage, stage.command(&Server::COMMAND).env("FAULT_AT", point));
-        let _unanswered = doomed.send("/v1/sessions", &json!({"name": "job", "message": "Go."}));
+        let job = json!({"name": "job", "message": "Go."});
+        let _unanswered = doomed.send("/v1/sessions", &job);
         assert_eq!(doomed.child.wait().unwrap().code(), None, "{point}");
-        let answer = Server::start(&stage, &[]).ask("/v1/sessions/job?wait=60", &Value::Null)["answer"].take();
+        let server = Server::start(&stage, &[]);
+        // A prompt commits while its request is in flight, so a quick model can get this far before it is accepted.
+        if point == "BeforeIntentCommit" && server.ask("/v1/sessions", &Value::Null)["sessions"] == json!([]) {
+            server.ask("/v1/sessions", &job);
+        }
+        let answer = server.ask("/v1/sessions/job?wait=60", &Value::Null)["answer"].take();
         assert_eq!(
             (answer, stage.file("ledger"), states(&stage)),
             ("real".into(), "x\n".into(), vec!["done".into()]),

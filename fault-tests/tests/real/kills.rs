@@ -95,7 +95,8 @@ fn the_keeper_and_its_spare_shell_leave_when_the_engine_is_gone_and_the_work_don
     fs::write(stage.work("finish"), "").unwrap();
     until(|| is_gone(keeper));
     assert_eq!(stage.run(&JOB).out, "partial\nreal\n");
-    assert_eq!(Stage::files_in(&stage.home().join("sessions")).len(), 2);
+    let left = Stage::files_in(&stage.home().join("sessions"));
+    assert_eq!(left.len(), 2, "{left:?}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -64,7 +64,10 @@ fn serve_call(mut socket: UnixStream, mut receipt: File) -> io::Result<()> {
     let job: Job = postcard::from_bytes(&job).map_err(io::Error::other)?;
     let (note, shell) = match take_shell(&job.shell) {
         Ok(mut shell) => (run(&job, &mut shell, &mut socket, &mut receipt)?, Some(shell)),
-        Err(error) => (Note::NoShell(format!("{}: {error}", job.shell.program.display())), None),
+        Err(error) => {
+            let program = job.shell.launcher.first().map_or(job.shell.program.as_path(), Path::new);
+            (Note::NoShell(format!("{}: {error}", program.display())), None)
+        }
     };
     let note = job.spool.encode(&note);
     Point::BeforeReceipt.reach();
@@ -128,10 +131,12 @@ fn run(job: &Job, shell: &mut Shell, engine: &mut UnixStream, receipt: &mut File
 
 fn ending_of(shell: &mut Shell) -> io::Result<Ending> {
     let status = shell.reap()?;
-    let Some(code) = status.code() else {
+    // A launcher reports the signal that ended its shell, or its container, as an exit code.
+    let is_launched = !shell.recipe.launcher.is_empty();
+    let Some(code) = status.code().filter(|code| !(is_launched && SHUTDOWN_CODES.contains(code))) else {
         // What the shell started must not go on behind a call that is in doubt.
         shell.signal_group(Signal::KILL);
-        return Ok(Ending::Signalled(status.signal().unwrap_or(0)));
+        return Ok(Ending::Signalled(status.signal().or(status.code().map(|code| code - 128)).unwrap_or(0)));
     };
     if SHUTDOWN_CODES.contains(&code) {
         // If this is a shutdown, the keeper dies here without a receipt, and the call is in doubt.

@@ -92,7 +92,10 @@ impl Plugin {
     /// Whether this file is one: an executable, or a shared library.
     pub fn is_at(path: &Path) -> bool {
         // One that lacks its permission fails to load, rather than going unnoticed.
-        let is_script = || std::fs::read(path).is_ok_and(|content| content.starts_with(b"#!"));
+        let is_script = || {
+            std::fs::read(path)
+                .is_ok_and(|content| content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content).starts_with(b"#!"))
+        };
         path.metadata().is_ok_and(|file| file.is_file() && (is_native(path) || file.mode() & 0o111 != 0 || is_script()))
     }
 
