@@ -76,13 +76,14 @@ fn fetch(home: &Home, source: &str, staging: &Path) -> Result<(String, String)> 
         return run(staging, "cp", &["-R", &local, "package"]).map(|_| (last_part(&local), local));
     }
     let source = source.strip_prefix("git:").filter(|rest| !rest.starts_with("//")).unwrap_or(source);
+    let folder_at = |path: &str| Some(locate(&home.cwd, path.as_ref())).filter(|path| path.is_dir());
+    let has_path = |url: &str| url.rsplit("://").next().is_some_and(|rest| rest.contains('/'));
     let (url, reference) = source
         .rsplit_once('@')
-        .filter(|(url, _)| url.rsplit("://").next().is_some_and(|rest| rest.contains('/')))
+        .filter(|(url, reference)| has_path(url) || (folder_at(url).is_some() && !reference.contains(':')))
         .unwrap_or((source, "HEAD"));
-    let repository = locate(&home.cwd, url.as_ref());
     let url = match url {
-        _ if repository.is_dir() => format!("file://{}", repository.display()),
+        _ if let Some(folder) = folder_at(url) => format!("file://{}", folder.display()),
         _ if url.contains(':') => url.to_owned(),
         _ if url.split_once('/').is_some_and(|(host, _)| host.trim_matches('.').contains('.')) => {
             format!("https://{url}")
