@@ -133,6 +133,7 @@ pub(crate) fn sync_name(path: &Path) -> io::Result<()> {
 }
 
 /// After a failed sync Linux marks the unwritten pages clean. The next owner must not build on them.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub(crate) fn forget_cached_pages(path: &Path) {
     #[cfg(target_os = "linux")]
     if let Ok(file) = File::open(path) {
