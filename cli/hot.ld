@@ -113,8 +113,8 @@ SECTIONS { .text.hot : {
 .text*._RNvNtCs*_3std9panicking9take_hook*
 .text*._RNvNtCs*_4core3fmt5write*
 .text*._RNvNtCs*_5alloc4sync32arcinner_layout_for_value_layout*
-.text*._RNvNtCslNYArtu3iFV_5alloc5boxed14box_new_uninit.3089
-.text*._RNvNtCslNYArtu3iFV_5alloc5boxed14box_new_uninit.4245
+.text*._RNvNtCslNYArtu3iFV_5alloc5boxed14box_new_uninit.3091
+.text*._RNvNtCslNYArtu3iFV_5alloc5boxed14box_new_uninit.4247
 .text*._RNvNtNtCs*_10std_detect6detect5cache21detect_and_initialize*
 .text*._RNvNtNtCs*_3std3sys2fs11remove_file*
 .text*._RNvNtNtCs*_3std3sys2fs12canonicalize*
@@ -136,13 +136,12 @@ SECTIONS { .text.hot : {
 .text*._RNvNtNtNtCs*_3std3sys4path4unix8absolute*
 .text*._RNvNtNtNtCs*_3std3sys6random5linux19hashmap_random_keys*
 .text*._RNvNtNtNtCsgEmfK2I1SDS_4core9core_arch3x865xsave7__xgetbv
-.text*._RNvNtNtNtCsgEmfK2I1SDS_4core9core_arch3x865xsave7__xgetbv.8842
+.text*._RNvNtNtNtCsgEmfK2I1SDS_4core9core_arch3x865xsave7__xgetbv.8844
 .text*._RNvNtNtNtNtCs*_3std2os4unix3net4addr11sockaddr_un*
 .text*._RNvNtNtNtNtCs*_3std3sys12thread_local11destructors10linux_like8register*
 .text*._RNvNtNtNtNtCs*_3std3sys12thread_local5guard3key6enable*
 .text*._RNvNtNtNtNtCs*_3std3sys2fs4unix15remove_dir_impl21remove_dir_all_modern*
 .text*._RNvNtNtNtNtCs*_3std3sys2fs4unix15remove_dir_impl24remove_dir_all_recursive*
-.text*._RNvNtNtNtNtCs*_3std3sys2io5error4unix17decode_error_kind*
 .text*._RNvNtNtNtNtNtCs*_3std3sys3pal4unix14stack_overflow11thread_info16set_current_info*
 .text*._RNvNtNtNtNtNtCs*_3std3sys3pal4unix14stack_overflow3imp12drop_handler*
 .text*._RNvNtNtNtNtNtCs*_3std3sys3pal4unix14stack_overflow3imp12make_handler*
@@ -163,9 +162,9 @@ SECTIONS { .text.hot : {
 .text*._RNvXs2_NtNtCs*_4core3net6parserNtNtB7_7ip_addr8Ipv4AddrNtNtNtB9_3str6traits7FromStr8from_str*
 .text*._RNvXs2_NtNtCs*_4core3str5lossyNtB5_10Utf8ChunksNtNtNtNtB9_4iter6traits8iterator8Iterator4next*
 .text*._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write
-.text*._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write.1652
+.text*._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write.1654
 .text*._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write.441
-.text*._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write.9000
+.text*._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write.9008
 .text*._RNvXs3_NtCs*_4core4bstrNtB5_7ByteStrNtNtB7_3fmt7Display3fmt*
 .text*._RNvXs3_NtNtNtCs*_4core3fmt3num3imptNtB9_7Display3fmt*
 .text*._RNvXs3_NtNtNtNtNtCs*_3std3sys7process4unix6common13cstring_arrayNtB5_12CStringArrayNtNtNtCs*_4core3ops4drop4Drop4drop*
@@ -199,7 +198,7 @@ SECTIONS { .text.hot : {
 .text*._RNvXsk_NtCs*_4core3fmtcNtB5_7Display3fmt*
 .text*._RNvXsq_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt7Display3fmt.1012
 .text*._RNvXsq_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt7Display3fmt.1363
-.text*._RNvXsq_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt7Display3fmt.8353
+.text*._RNvXsq_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt7Display3fmt.8355
 .text*._RNvXst_NtNtCsgEmfK2I1SDS_4core3str7patternReNtB5_7Pattern15is_contained_in.1335
 .text*._RNvXsv_NtNtCs*_4core3str7patternNtB5_11StrSearcherNtB5_8Searcher10next_match*
 .text*._RNvXsw_NtNtCs*_5alloc3ffi5c_strNtNtNtCs*_4core3ffi5c_str4CStrNtNtB9_6borrow7ToOwned8to_owned*
@@ -557,6 +556,7 @@ SECTIONS { .text.hot : {
 .text*._ZN12oncely_tools6output6Output12with_details*
 .text*._ZN12oncely_tools6output6Output4text17h409f8afd1d7aa4baE
 .text*._ZN12oncely_tools6output7Content7text_of*
+.text*._ZN12oncely_tools6schema2of17h8a79e4a7a3d0116eE
 .text*._ZN12oncely_tools6schema8simplify*
 .text*._ZN12oncely_tools7secrets7Secrets10looks_real*
 .text*._ZN12oncely_tools7secrets7Secrets4mask*
@@ -685,6 +685,7 @@ SECTIONS { .text.hot : {
 .text*._ZN13oncely_engine7session7Session7on_host*
 .text*._ZN13oncely_engine7session7Session9configure28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN13oncely_engine7session7folders*
+.text*._ZN13oncely_engine9sub_agent47_$LT$impl$u20$oncely_engine..record..Header$GT$15is_sub_agent_in*
 .text*._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17hdf2a5a36f8ee00ffE
 .text*._ZN14http_body_util11combinators8box_body20BoxBody$LT$D$C$E$GT$3new17hf6bf6b18ce0b98ffE
 .text*._ZN153_$LT$reqwest..async_impl..client..HyperService$u20$as$u20$tower_service..Service$LT$http..request..Request$LT$reqwest..async_impl..body..Body$GT$$GT$$GT$4call*
@@ -1571,7 +1572,7 @@ SECTIONS { .text.hot : {
 .text*._ZN4http6header3map20VacantEntry$LT$T$GT$12insert_entry*
 .text*._ZN4http6header3map20VacantEntry$LT$T$GT$6insert*
 .text*._ZN4http6header4name10HeaderName10from_bytes*
-.text*._ZN4http6header4name10HeaderName6as_str17hf8ccf436d1f45a1cE.5352
+.text*._ZN4http6header4name10HeaderName6as_str17hf8ccf436d1f45a1cE.5354
 .text*._ZN4http6header4name14StandardHeader10from_bytes*
 .text*._ZN4http6header4name9parse_hdr*
 .text*._ZN4http6header5value11HeaderValue17from_maybe_shared*
@@ -2234,7 +2235,10 @@ SECTIONS { .text.hot : {
 .text*._ZN5tokio7runtime4task3raw7dealloc17h0fe114708e9857d1E
 .text*._ZN5tokio7runtime4task3raw7dealloc17h76ba620cb1087b37E
 .text*._ZN5tokio7runtime4task3raw7dealloc17h872915a9cddf88a1E
+.text*._ZN5tokio7runtime4task3raw7dealloc17hb5295f7e451ccd2eE
+.text*._ZN5tokio7runtime4task3raw7dealloc17he2ac01ab602d0842E
 .text*._ZN5tokio7runtime4task3raw7dealloc17hfdf2b255f445c868E
+.text*._ZN5tokio7runtime4task3raw7dealloc17hfe727582b9c97f9cE
 .text*._ZN5tokio7runtime4task3raw8schedule17h78c7a54209d28239E
 .text*._ZN5tokio7runtime4task3raw8schedule17hd3db03b1c76ad8aeE
 .text*._ZN5tokio7runtime4task3raw8shutdown17h7a11aa55f9fad285E
@@ -2436,7 +2440,6 @@ SECTIONS { .text.hot : {
 .text*._ZN6oncely10controller10Controller7session*
 .text*._ZN6oncely10controller10Controller8assembly*
 .text*._ZN6oncely10controller10Controller9configure28_$u7b$$u7b$closure$u7d$$u7d$*
-.text*._ZN6oncely10controller16refuse_sub_agent*
 .text*._ZN6oncely10controller6Target4open*
 .text*._ZN6oncely10controller6Target4open28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN6oncely10extensions7plugins3all*
@@ -3062,6 +3065,7 @@ SECTIONS { .text.hot : {
 .text*._ZN12oncely_tools5files6locate*
 .text*._ZN12oncely_tools5files8blocking28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN12oncely_tools6output6Output4text*
+.text*._ZN12oncely_tools6schema2of*
 .text*._ZN12oncely_tools8contract4Call5parse*
 .text*._ZN12oncely_tools8function15FnTool$LT$A$GT$3new28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN12oncely_tools8function15FnTool$LT$A$GT$3new28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$*
