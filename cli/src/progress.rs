@@ -95,7 +95,8 @@ pub(crate) fn question(hold: &Value) -> (&'static str, Vec<(&'static str, Value)
         ),
     };
 
-    answers.iter_mut().for_each(|(_, command)| command["key"] = hold["key"].clone());
+    let key = hold["key"].as_str().unwrap_or(oncely_engine::Answer::WHOLE_SESSION);
+    answers.iter_mut().for_each(|(_, command)| command["key"] = key.into());
     (question, answers)
 }
 

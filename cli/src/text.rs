@@ -152,13 +152,14 @@ pub(crate) fn hold_advice(hold: &Hold, call: &str, session: &str) -> String {
             )
         }
         Hold::Incomplete => format!(
-            "it was salvaged, and calls that it does not show may have had effects.\nCheck, then run: oncely resolve {session} --run-again"
+            "it was salvaged, and calls that it does not show may have had effects.\nCheck, then run: oncely resolve {session} session --run-again"
         ),
-        Hold::SubAgent { below: None, .. } => format!(
-            "the sub-agent of `{call}` keeps crashing, or was salvaged and may have had effects that it does not show.\nCheck, then run: oncely resolve {session} --run-again, or oncely abort {session}"
+        Hold::SubAgent { below: None, key, .. } => format!(
+            "the sub-agent of `{call}` keeps crashing, or was salvaged and may have had effects that it does not show.\nCheck, then run: oncely resolve {session} {} --run-again, or oncely abort {session}",
+            short(key)
         ),
         Hold::CrashLoop => format!(
-            "the process has died five times at the same step.\nRemove the cause, then run: oncely resolve {session} --run-again, or oncely abort {session}"
+            "the process has died five times at the same step.\nRemove the cause, then run: oncely resolve {session} session --run-again, or oncely abort {session}"
         ),
     }
 }

@@ -141,7 +141,7 @@ impl Abort {
 pub(crate) struct Reply {
     /// A name, the start of an id, or a path [default: this folder's newest]
     session: Option<String>,
-    /// The start of the call's key, if several calls wait
+    /// The start of the call's key, or `session` for a hold on the whole session [default: whatever waits]
     key: Option<String>,
     /// Tell the model this as well
     #[arg(long, value_name = "TEXT")]

@@ -60,7 +60,7 @@ pub(super) async fn run(home: &Home, place: &Place) -> Result<()> {
         format!("That is all of them. `oncely resume {handle}` goes on")
     } else {
         format!(
-            "Later calls may have had effects that it does not show, so it is held. Check, then run: oncely resolve {handle} --run-again"
+            "Later calls may have had effects that it does not show, so it is held. Check, then run: oncely resolve {handle} session --run-again"
         )
     };
     text::print(format_args!("copied {count} into session {handle}\n{next}\n"))

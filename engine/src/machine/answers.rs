@@ -30,6 +30,10 @@ pub enum Decision {
 }
 
 impl Answer {
+    /// In place of a key: the hold on the whole session. An answer with no key means whatever waits when it arrives,
+    /// which may by then be a doubt that nobody has seen.
+    pub const WHOLE_SESSION: &str = "session";
+
     /// An answer with no key and no note.
     pub fn new(decision: Decision, by: impl Into<String>) -> Self {
         Self { key: None, decision, by: by.into(), note: None }
@@ -38,8 +42,9 @@ impl Answer {
 
 impl Machine {
     pub(super) fn answer(&mut self, Answer { key, decision, by, note }: Answer) -> Result<(), Refusal> {
+        let may_mean_session = key.as_ref().is_none_or(|key| key == Answer::WHOLE_SESSION);
         match decision {
-            Decision::Resolve(verdict @ Verdict::RunAgain) if self.state.hold.is_some() && key.is_none() => {
+            Decision::Resolve(verdict @ Verdict::RunAgain) if self.state.hold.is_some() && may_mean_session => {
                 self.record(Record::Resolved { key: None, verdict, by, note });
             }
             Decision::Resolve(verdict) => {

@@ -154,6 +154,9 @@ impl Machine {
     fn turn_down(&mut self, call: &OpenCall, maybe_applied: bool, state: CallState, output: Output) {
         if maybe_applied {
             self.doubt(call, Source::Recovery, String::new());
+        } else if state == CallState::Cancelled && call.run_again && call.intent.is_some() {
+            // The person allowed a new attempt, and did not say what became of the old one.
+            self.settle(call, CallState::InDoubt, Source::Engine, Output::error(wording::in_doubt("")));
         } else if call.notes.is_empty() {
             self.settle(call, state, Source::Engine, output);
         } else {

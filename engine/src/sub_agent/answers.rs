@@ -31,7 +31,8 @@ impl Session {
             matches!(state.status(), Status::Held(_)) && what_holds(state).map(|held| held.key) == below
         };
         if child.read(is_unanswered).await? {
-            return child.answer_and_close(Answer { key: below.map(|key| key.to_string()), ..answer }).await;
+            let key = below.map_or(Answer::WHOLE_SESSION.into(), |key| key.to_string());
+            return child.answer_and_close(Answer { key: Some(key), ..answer }).await;
         }
         // A crash came between the child's answer and its parent's.
         child.close().await?;

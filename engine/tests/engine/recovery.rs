@@ -236,3 +236,17 @@ fn a_runs_time_leaves_out_downtime_and_a_queue_waits_only_after_a_failure() {
         assert_eq!((state.run.as_ref().unwrap().millis, state.status()), (7, status));
     }
 }
+
+#[tokio::test]
+async fn a_doubt_that_is_cancelled_before_it_runs_again_is_not_called_not_run() {
+    let (world, model) = (World::new(), ScriptedModel::in_order([Response::call("pay", json!({"text": "5"}))]));
+    let pay = FnTool::new("pay", "", |_: Text, _| async { Err::<String, _>("reset".into()) });
+    world.ask(&world.agent(model.endpoint()).tool(pay), "Go.").await;
+    world.session.cancel().await.unwrap();
+    let run_again = Answer::new(Decision::Resolve(Verdict::RunAgain), "operator");
+    let for_the_session = Answer { key: Some(Answer::WHOLE_SESSION.into()), ..run_again.clone() };
+    assert!(matches!(world.session.answer(for_the_session).await, Err(Error::Refused(_))));
+    world.session.answer(run_again).await.unwrap();
+    assert_eq!(world.session.rest().await.unwrap().status, Status::Ended(End::Cancelled));
+    assert_eq!(world.states(), [CallState::InDoubt]);
+}

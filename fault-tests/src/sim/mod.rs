@@ -256,6 +256,20 @@ mod tests {
     }
 
     #[test]
+    fn an_answer_to_a_crash_loop_that_crosses_with_a_cancel_settles_no_doubt() {
+        let fault = |kind, after, in_commit| Fault { kind, after, in_commit, downtime: Downtime::Brief };
+        let faults = vec![
+            fault(Kind::PowerCut, 8, Some(2)),
+            fault(Kind::PowerCut, 15, Some(2)),
+            fault(Kind::KillEngine, 6, None),
+            Fault { downtime: Downtime::LongerThanAKeyLives, ..fault(Kind::KillEngine, 0, Some(19)) },
+            fault(Kind::KillEngine, 3, None),
+            fault(Kind::CancelThenKill, 2, None),
+        ];
+        assert_eq!(run(&Scenario { seed: 11626382815595223394, sessions: 2, steps: 2, faults }).err(), None);
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         assert_eq!(explore(2, 5).unwrap(), explore(2, 5).unwrap());
     }

@@ -99,7 +99,8 @@ fn truthful_answer(world: &Shared, state: &State, hold: &Hold) -> Option<Answer>
     let mut world = world.lock().unwrap();
     world.tally.holds += 1;
     let Some((call, key)) = hold.call() else {
-        return Some(Answer::new(Decision::Resolve(Verdict::RunAgain), "operator"));
+        let go_on = Answer::new(Decision::Resolve(Verdict::RunAgain), "operator");
+        return Some(Answer { key: Some(Answer::WHOLE_SESSION.into()), ..go_on });
     };
     let call = state.call(call)?;
     let job: Job = serde_json::from_str(&call.args).expect("the model's own arguments");
