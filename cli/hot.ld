@@ -528,9 +528,6 @@ SECTIONS { .text.hot : {
 .text*._ZN12oncely_tools3sys9create_in*
 .text*._ZN12oncely_tools3web3Web5tools*
 .text*._ZN12oncely_tools4bash5shell5quote*
-.text*._ZN12oncely_tools4bash5spool5Spool4path*
-.text*._ZN12oncely_tools4bash5spool5Spool6decode*
-.text*._ZN12oncely_tools4bash6client2go28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN12oncely_tools5files12open_regular*
 .text*._ZN12oncely_tools5files4diff7details*
 .text*._ZN12oncely_tools5files4edit7prepare*
@@ -1046,7 +1043,6 @@ SECTIONS { .text.hot : {
 .text*._ZN4core3ptr231drop_in_place$LT$hyper_util..client..legacy..client..Client$LT$reqwest..connect..Connector$C$reqwest..async_impl..body..Body$GT$..connect_to..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$*
 .text*._ZN4core3ptr232drop_in_place$LT$core..iter..adapters..flatten..FlatMap$LT$core..slice..iter..Iter$LT$std..path..PathBuf$GT$$C$alloc..vec..Vec$LT$std..path..PathBuf$GT$$C$oncely..context..skills..files_in..below..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$*
 .text*._ZN4core3ptr232drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio..runtime..blocking..task..BlockingTask$LT$oncely_tools..files..read..read..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$*
-.text*._ZN4core3ptr235drop_in_place$LT$oncely_tools..bash..client..attend$LT$core..result..Result$LT$usize$C$std..io..error..Error$GT$$C$tokio..io..util..read_to_end..ReadToEnd$LT$tokio..net..unix..stream..UnixStream$GT$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$*
 .text*._ZN4core3ptr236drop_in_place$LT$oncely_tools..files..blocking$LT$oncely_tools..output..Output$C$oncely_tools..files..read..read..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$*
 .text*._ZN4core3ptr238drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio..runtime..blocking..task..BlockingTask$LT$$LT$oncely_tools..files..replace..FileTool$u20$as$u20$oncely_tools..contract..Tool$GT$..prepare..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$*
 .text*._ZN4core3ptr239drop_in_place$LT$tokio..sync..oneshot..Inner$LT$core..result..Result$LT$$LP$$LP$$RP$$C$$LP$oncely_store..chain..Cursor$C$tokio..sync..broadcast..Receiver$LT$oncely_engine..events..Event$GT$$RP$$RP$$C$oncely_engine..error..Error$GT$$GT$$GT$*
@@ -1055,7 +1051,6 @@ SECTIONS { .text.hot : {
 .text*._ZN4core3ptr242drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio..runtime..blocking..task..BlockingTask$LT$oncely_tools..files..replace..Target..prepare..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$tokio..runtime..blocking..schedule..BlockingSchedule$GT$$GT$*
 .text*._ZN4core3ptr242drop_in_place$LT$tokio..sync..oneshot..Receiver$LT$core..result..Result$LT$$LP$$LP$$RP$$C$$LP$oncely_store..chain..Cursor$C$tokio..sync..broadcast..Receiver$LT$oncely_engine..events..Event$GT$$RP$$RP$$C$oncely_engine..error..Error$GT$$GT$$GT$*
 .text*._ZN4core3ptr251drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tracing..instrument..Instrumented$LT$oncely_engine..driver..calls..Calls..prepare..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$*
-.text*._ZN4core3ptr252drop_in_place$LT$$LP$$RF$mut$u20$core..pin..Pin$LT$$RF$mut$u20$tokio..io..util..read_to_end..ReadToEnd$LT$tokio..net..unix..stream..UnixStream$GT$$GT$$C$tokio_util..sync..cancellation_token..WaitForCancellationFuture$C$tokio..time..sleep..Sleep$RP$$GT$*
 .text*._ZN4core3ptr253drop_in_place$LT$$LP$$LP$http..uri..scheme..Scheme$C$http..uri..authority..Authority$RP$$C$alloc..vec..Vec$LT$hyper_util..client..legacy..pool..Idle$LT$hyper_util..client..legacy..client..PoolClient$LT$reqwest..async_impl..body..Body$GT$$GT$$GT$$RP$$GT$*
 .text*._ZN4core3ptr254drop_in_place$LT$futures_util..stream..try_stream..MapErr$LT$futures_util..future..try_future..TryFlattenStream$LT$oncely_engine..http..client..post..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$oncely_engine..http..client..post..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$*
 .text*._ZN4core3ptr256drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tracing..instrument..Instrumented$LT$oncely_engine..driver..calls..Calls..start_effect..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$*
@@ -1422,7 +1417,6 @@ SECTIONS { .text.hot : {
 .text*._ZN4core3ptr80drop_in_place$LT$alloc..vec..Vec$LT$oncely..context..templates..Template$GT$$GT$*
 .text*._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$oncely_engine..history..Reading$GT$$GT$*
 .text*._ZN4core3ptr80drop_in_place$LT$oncely..headless..report_waits..$u7b$$u7b$closure$u7d$$u7d$$GT$*
-.text*._ZN4core3ptr80drop_in_place$LT$oncely_tools..bash..client..go..$u7b$$u7b$closure$u7d$$u7d$$GT$*
 .text*._ZN4core3ptr80drop_in_place$LT$std..sync..once_lock..OnceLock$LT$alloc..string..String$GT$$GT$*
 .text*._ZN4core3ptr819drop_in_place$LT$core..iter..adapters..GenericShunt$LT$core..iter..adapters..flatten..FlatMap$LT$core..iter..adapters..filter..Filter$LT$core..iter..adapters..chain..Chain$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$1_usize$GT$$C$alloc..vec..into_iter..IntoIter$LT$std..path..PathBuf$GT$$GT$$C$oncely..extensions..plugins..installed..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$core..iter..adapters..map..Map$LT$core..iter..adapters..filter..Filter$LT$alloc..vec..into_iter..IntoIter$LT$std..path..PathBuf$GT$$C$oncely..extensions..plugins..in_folder..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$oncely..extensions..plugins..in_folder..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$oncely..extensions..plugins..installed..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$core..result..Result$LT$core..convert..Infallible$C$oncely..error..Error$GT$$GT$$GT$*
 .text*._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$oncely_engine..state..batch..OpenCall$GT$$GT$*
@@ -1447,7 +1441,6 @@ SECTIONS { .text.hot : {
 .text*._ZN4core3ptr84drop_in_place$LT$hyper..proto..h1..encode..EncodedBuf$LT$bytes..bytes..Bytes$GT$$GT$*
 .text*._ZN4core3ptr84drop_in_place$LT$oncely_engine..driver..Driver..run..$u7b$$u7b$closure$u7d$$u7d$$GT$*
 .text*._ZN4core3ptr84drop_in_place$LT$redb..tree_store..page_store..page_manager..TransactionalMemory$GT$*
-.text*._ZN4core3ptr84drop_in_place$LT$tokio_util..sync..cancellation_token..WaitForCancellationFuture$GT$17hc1f8d0e8224731c3E
 .text*._ZN4core3ptr86drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..arg_group..ArgGroup$GT$$GT$17h2a0889ea7c138431E
 .text*._ZN4core3ptr86drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..arg_group..ArgGroup$GT$$GT$17h5bd254a945b6481fE
 .text*._ZN4core3ptr86drop_in_place$LT$futures_channel..oneshot..Sender$LT$core..convert..Infallible$GT$$GT$*
@@ -2124,7 +2117,6 @@ SECTIONS { .text.hot : {
 .text*._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$3new17h703a00f37de1d07dE
 .text*._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$3new17ha27a138d51f1df60E
 .text*._ZN5tokio3net3tcp6socket9TcpSocket7connect28_$u7b$$u7b$closure$u7d$$u7d$*
-.text*._ZN5tokio3net4unix6stream10UnixStream14poll_read_priv*
 .text*._ZN5tokio3net4unix6stream10UnixStream15poll_write_priv*
 .text*._ZN5tokio3net4unix6stream10UnixStream8from_std*
 .text*._ZN5tokio3net4unix8listener12UnixListener4bind*
@@ -2236,7 +2228,6 @@ SECTIONS { .text.hot : {
 .text*._ZN5tokio7runtime4task3raw7dealloc17h76ba620cb1087b37E
 .text*._ZN5tokio7runtime4task3raw7dealloc17h872915a9cddf88a1E
 .text*._ZN5tokio7runtime4task3raw7dealloc17hb5295f7e451ccd2eE
-.text*._ZN5tokio7runtime4task3raw7dealloc17he2ac01ab602d0842E
 .text*._ZN5tokio7runtime4task3raw7dealloc17hfdf2b255f445c868E
 .text*._ZN5tokio7runtime4task3raw7dealloc17hfe727582b9c97f9cE
 .text*._ZN5tokio7runtime4task3raw8schedule17h78c7a54209d28239E
@@ -2578,7 +2569,6 @@ SECTIONS { .text.hot : {
 .text*._ZN73_$LT$oncely_tools..bash..Bash$u20$as$u20$oncely_tools..contract..Tool$GT$4spec*
 .text*._ZN73_$LT$oncely_tools..bash..Bash$u20$as$u20$oncely_tools..contract..Tool$GT$7prepare*
 .text*._ZN73_$LT$oncely_tools..bash..Bash$u20$as$u20$oncely_tools..contract..Tool$GT$7prepare28_$u7b$$u7b$closure$u7d$$u7d$*
-.text*._ZN73_$LT$oncely_tools..bash..Bash$u20$as$u20$oncely_tools..contract..Tool$GT$7release*
 .text*._ZN73_$LT$oncely_tools..contract..FileChange$u20$as$u20$core..clone..Clone$GT$5clone*
 .text*._ZN73_$LT$reqwest..connect..ConnectorService$u20$as$u20$core..clone..Clone$GT$5clone*
 .text*._ZN74_$LT$alloc..string..String$u20$as$u20$reqwest..into_url..IntoUrlSealed$GT$8into_url*
@@ -3259,7 +3249,6 @@ SECTIONS { .text.hot : {
 .text*._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$*
 .text*._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$*
 .text*._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$reqwest..tls..CertificateRevocationList$GT$$GT$*
-.text*._ZN4core3ptr84drop_in_place$LT$tokio_util..sync..cancellation_token..WaitForCancellationFuture$GT$*
 .text*._ZN4core3ptr86drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..arg_group..ArgGroup$GT$$GT$*
 .text*._ZN4core3ptr86drop_in_place$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$*
 .text*._ZN4core3ptr87drop_in_place$LT$oncely_engine..session..Session..step..$u7b$$u7b$closure$u7d$$u7d$$GT$*
