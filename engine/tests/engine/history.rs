@@ -243,3 +243,11 @@ async fn an_image_that_the_provider_refuses_is_swapped_for_a_note() {
         assert_eq!(last(&model).user_messages(), ["[An image that was refused.]"]);
     }
 }
+
+#[tokio::test]
+async fn a_prompt_that_changes_with_the_tool_list_replaces_the_old_one() {
+    let (world, model) = (World::new(), ScriptedModel::start(|_| Response::say("done")));
+    world.run(model.endpoint()).await;
+    world.ask(&world.agent(model.endpoint()).tool(sub_agent()).system_prompt("Be kind."), "More.").await;
+    assert!(body(&last(&model)).contains(r#""role":"system","content":"Be kind.""#));
+}

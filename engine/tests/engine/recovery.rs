@@ -250,3 +250,15 @@ async fn a_doubt_that_is_cancelled_before_it_runs_again_is_not_called_not_run() 
     assert_eq!(world.session.rest().await.unwrap().status, Status::Ended(End::Cancelled));
     assert_eq!(world.states(), [CallState::InDoubt]);
 }
+
+#[tokio::test]
+async fn a_nonce_is_not_used_again_after_a_suspension() {
+    let (world, model) =
+        (World::new(), ScriptedModel::in_order([note("a"), Response::say("done"), note("b"), Response::say("done")]));
+    for _ in 0..2 {
+        world.run(model.endpoint()).await;
+        world.session.suspend().await.unwrap();
+    }
+    let nonces: Vec<_> = world.audit().iter().map(|call| call.attempts[0].1).collect();
+    assert_ne!(nonces[0], nonces[1]);
+}
