@@ -107,7 +107,8 @@ pub(crate) enum Piece {
     /// What follows is of this session. All but the first are its sub-agents.
     Session(Uuid),
     Blob(Vec<u8>),
-    Record(Cursor, Vec<u8>),
+    /// As it was hashed, and decoded.
+    Record(Cursor, Vec<u8>, Box<Entry>),
 }
 
 /// A bundle that has been checked to its end.
@@ -184,7 +185,7 @@ impl Checker {
                     return Err("the record does not begin its session".into());
                 }
                 let missing = entry.record.blobs().find(|digest| !self.blobs.contains(digest));
-                return missing.map_or(Ok(Some(Piece::Record(*head, payload))), |digest| {
+                return missing.map_or(Ok(Some(Piece::Record(*head, payload, entry.into()))), |digest| {
                     Err(format!("record {seq} names blob {digest}, which is missing"))
                 });
             }
@@ -214,7 +215,7 @@ pub(crate) fn load(path: &Path) -> Result<Vec<Original>> {
     read(path, |piece| match (piece, sessions.last_mut()) {
         (Piece::Session(id), _) => sessions.push(Original { id, ..Original::default() }),
         (Piece::Blob(content), Some(session)) => session.blobs.push(content),
-        (Piece::Record(_, payload), Some(session)) => session.records.push(payload),
+        (Piece::Record(_, payload, _), Some(session)) => session.records.push(payload),
         (_, None) => unreachable!("a header comes first"),
     })?;
     Ok(sessions)

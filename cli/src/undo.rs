@@ -42,9 +42,10 @@ struct History {
 pub(crate) fn plan(reader: &Reader, scope: &Scope, force: bool) -> Result<Plan> {
     let (summary, hindsight) = Summary::of(reader)?;
     let (mut plan, mut files, mut keys) = (Plan::default(), BTreeMap::<PathBuf, History>::new(), Vec::new());
+    let sub_agents = reader.sub_agents()?;
     // A sub-agent's own calls account for all that it did.
-    let sub_agents: HashSet<_> = reader.sub_agents()?.iter().map(|child| child.id).collect();
-    each_call_of_family(reader, hindsight, |call, below| {
+    let accounted_for: HashSet<_> = sub_agents.iter().map(|child| child.id).collect();
+    each_call_of_family(reader, &sub_agents, hindsight, |call, below| {
         let named = matches!(scope, Scope::Call(key) | Scope::Since(key) if call.key.to_string().starts_with(&key.to_ascii_lowercase()));
         if named && !keys.contains(&call.key) {
             keys.push(call.key);
@@ -54,7 +55,7 @@ pub(crate) fn plan(reader: &Reader, scope: &Scope, force: bool) -> Result<Plan> 
             Scope::Since(_) => !keys.is_empty(),
             Scope::After(node) => below.map_or(call.id, |(_, parent, _)| parent).reply > *node,
         };
-        if within && !sub_agents.contains(&child_of(call.key)) {
+        if within && !accounted_for.contains(&child_of(call.key)) {
             plan.beyond.extend(beyond_files(&call));
             note(&mut files, call);
         }

@@ -43,10 +43,14 @@ impl Access {
         }
         let place = places::find(&home, session)?;
         let source = Source::open_with(&place.path, |path| Store::open(path))?;
-        let (id, listed) = (source.session_in(&place)?, Listed::all(&place.path, source.listings()?, false));
-        if let Some(child) = listed.iter().find(|session| session.is_sub_agent && session.listing.header.id == id) {
-            return Err(places::only_with_parent(&child.listing.header));
+        // Only a search by id or name can lead to a sub-agent.
+        if let Some(id) = place.id {
+            let listed = Listed::all(&place.path, source.listings()?, false);
+            if let Some(child) = listed.iter().find(|session| session.is_sub_agent && session.listing.header.id == id) {
+                return Err(places::only_with_parent(&child.listing.header));
+            }
         }
+        let id = source.session_in(&place)?;
         Ok(match source {
             Source::File(store) => Self::Owned(Controller::open(home, Target::Opened(store, id), api_key).await?),
             Source::Owner(client) => Self::Remote(Owner::Process(client, id)),

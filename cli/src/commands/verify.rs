@@ -103,10 +103,8 @@ impl Verify {
             bundle::Piece::Session(id) if checked.end.is_none() => checked.id = id,
             bundle::Piece::Session(_) => checked.sub_agents += 1,
             bundle::Piece::Blob(_) => checked.blobs += 1,
-            bundle::Piece::Record(cursor, payload) if checked.sub_agents == 0 => {
-                checked.observe(cursor, &Entry::decode(&payload).expect("the bundle's reader decoded it"), head);
-            }
-            bundle::Piece::Record(cursor, _) => drop(checked.vouched.remove(&cursor.hash)),
+            bundle::Piece::Record(cursor, _, entry) if checked.sub_agents == 0 => checked.observe(cursor, &entry, head),
+            bundle::Piece::Record(cursor, ..) => drop(checked.vouched.remove(&cursor.hash)),
         })?;
         let signed = match (seal.signer, key) {
             (None, None) => "not signed, so whoever had it could have rewritten it; check it with --head",

@@ -148,7 +148,7 @@ impl Controller {
     pub(super) async fn audit(&self) -> Result<Value> {
         let mut calls = Vec::new();
         if let Some(reader) = self.reader().await? {
-            each_call_of_family(&reader, Summary::of(&reader)?.1, |call, below| {
+            each_call_of_family(&reader, &reader.sub_agents()?, Summary::of(&reader)?.1, |call, below| {
                 calls.push(to_json(&call, below.map_or(reader.id, |(child, ..)| child.id), None, false));
                 Ok(())
             })?;

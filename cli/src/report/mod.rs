@@ -61,7 +61,8 @@ fn mark(record: &Record) -> Option<(&'static str, String)> {
 pub(crate) fn data(home: &Home, reader: &Reader, driven: bool) -> Result<Value> {
     let (mut summary, hindsight) = Summary::of(reader)?;
     summary.driven |= driven;
-    summary.add_sub_agents(reader)?;
+    let sub_agents = reader.sub_agents()?;
+    summary.add_sub_agents(&sub_agents)?;
     let (header, mut timeline, mut tree) = (&summary.state.header, Vec::new(), Vec::new());
     let (mut spent, mut cost) = (oncely_engine::Usage::default(), Vec::new());
     for entry in reader.entries()? {
@@ -76,7 +77,7 @@ pub(crate) fn data(home: &Home, reader: &Reader, driven: bool) -> Result<Value> 
             cost.push(json!([at, spent.cost.total(), spent.tokens.total()]));
         }
     }
-    each_call_of_family(reader, hindsight, |call, below| {
+    each_call_of_family(reader, &sub_agents, hindsight, |call, below| {
         let (by, place, prefix) =
             below.map_or((reader, call.id, ""), |(child, parent, _)| (child, parent, "sub-agent: "));
         let mut row = to_json(&call, by.id, diff(by, &call, &header.cwd)?, true);

@@ -38,13 +38,9 @@ async fn children_run_side_by_side_with_no_more_than_their_parent_has() {
 
 #[tokio::test]
 async fn a_child_can_ask_for_approval_any_number_of_times_and_be_cancelled_while_it_waits() {
-    let model = ScriptedModel::start(|request| match request.user_messages()[0].as_str() {
-        "Go." => Response::call("agent", json!({"task": "Take notes."})),
-        _ => note(&request.results().len().to_string()),
-    });
-    let (world, policy) = (World::new(), Policy { ask: vec!["note".parse().unwrap()], ..Policy::default() });
-    world.ask(&world.agent(model.endpoint()).tool(sub_agent()).rules(Rules { policy, ..quick_rules() }), "Go.").await;
-    for _ in 0..35 {
+    let (world, _model, _, hold) = held_after_an_effect().await;
+    assert!(hold.needs_approval());
+    for _ in 1..35 {
         world.session.answer(Answer::new(Decision::Approve, "operator")).await.unwrap();
         assert!(matches!(world.session.rest().await.unwrap().status, Status::Held(holds) if holds[0].needs_approval()));
     }

@@ -87,7 +87,7 @@ impl Audit {
         let (listed, mut problems) =
             if self.all { places::list(&places::stores(home, true)?) } else { Default::default() };
         for session in listed.iter().rev() {
-            match Reader::open(&session.place()).and_then(|reader| self.print(home, &reader, &mut out)) {
+            match Reader::open(&session.place()).and_then(|reader| self.print(home, &reader, &[], &mut out)) {
                 Err(error @ (Error::ReaderLeft | Error::Io { .. })) => return Err(error),
                 result => problems.extend(result.err()),
             }
@@ -101,21 +101,22 @@ impl Audit {
 
     /// The session, and then its sub-agents.
     pub(crate) fn print_family(&self, home: &Home, reader: Reader, out: &mut impl Write) -> Result<()> {
-        let mut found = self.print(home, &reader, out)?;
-        for child in reader.sub_agents()? {
-            found |= Self { all: true, ..self.clone() }.print(home, &child, out)?;
+        let sub_agents = reader.sub_agents()?;
+        let mut found = self.print(home, &reader, &sub_agents, out)?;
+        for child in &sub_agents {
+            found |= Self { all: true, ..self.clone() }.print(home, child, &[], out)?;
         }
         let missing = self.key.as_ref().filter(|_| !found);
         missing.map_or(Ok(()), |key| Err(Error::Usage(format!("no call has a key that starts with `{key}`"))))
     }
 
-    /// Says whether it had a call to show.
-    fn print(&self, home: &Home, reader: &Reader, out: &mut impl Write) -> Result<bool> {
+    /// Says whether it had a call to show. `sub_agents` count in the summary.
+    fn print(&self, home: &Home, reader: &Reader, sub_agents: &[Reader], out: &mut impl Write) -> Result<bool> {
         let (mut summary, hindsight) = Summary::of(reader)?;
         let heading = match &self.key {
             None if self.json || self.csv => String::new(),
             None if self.all => format!("\n{}\n", summary.title()),
-            None => summary.add_sub_agents(reader)?.render(home),
+            None => summary.add_sub_agents(sub_agents)?.render(home),
             Some(_) => String::new(),
         };
         let (header, mut heading, mut found) = (&summary.state.header, text::safe(&heading).into_owned(), false);

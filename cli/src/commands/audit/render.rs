@@ -82,19 +82,22 @@ pub(crate) fn diff(reader: &Reader, call: &Call, cwd: &Path) -> Result<Option<St
     let restored =
         (call.tool == "undo").then(|| messages::arguments(&call.args)["blob"].as_str()?.parse().ok()).flatten();
     // A fork lacks what its original's sub-agents kept. Damage is named at the call that kept the content.
-    let restored = restored.filter(|digest| reader.family_blob(*digest).is_ok());
+    let restored = restored.and_then(|digest| reader.family_blob(digest).ok());
     let written = (call.tool == "write").then(|| messages::arguments(&call.args)["content"].take());
     let of = |change: &FileChange| {
         let name = change.path.strip_prefix(cwd).unwrap_or(&change.path).to_string_lossy();
-        let new_blob = change.new_blob.or(restored);
+        let has_new = change.new_blob.is_some() || restored.is_some();
         let stored = |digest: Option<blake3::Hash>| digest.map_or(Ok(Vec::new()), |digest| reader.family_blob(digest));
         if change.before.is_some() != change.old_blob.is_some()
-            || (written.is_none() && change.after.is_some() != new_blob.is_some())
+            || (written.is_none() && change.after.is_some() != has_new)
         {
             return Ok(format!("{name}: its content was not kept\n"));
         }
-        let new =
-            written.as_ref().and_then(Value::as_str).map_or_else(|| stored(new_blob), |content| Ok(content.into()))?;
+        let new = match (written.as_ref().and_then(Value::as_str), change.new_blob, &restored) {
+            (Some(content), ..) => content.into(),
+            (None, None, Some(content)) => content.clone(),
+            (None, new_blob, _) => stored(new_blob)?,
+        };
         let old = stored(change.old_blob)?;
         Ok(if old.contains(&0) || new.contains(&0) {
             format!("{name}: binary content changed\n")

@@ -49,9 +49,9 @@ impl Summary {
     }
 
     /// Adds what they did. Their cost is already the session's own.
-    pub(crate) fn add_sub_agents(&mut self, reader: &Reader) -> Result<&Self> {
-        for child in reader.sub_agents()? {
-            let (child, _) = Self::of(&child)?;
+    pub(crate) fn add_sub_agents(&mut self, sub_agents: &[Reader]) -> Result<&Self> {
+        for child in sub_agents {
+            let (child, _) = Self::of(child)?;
             self.calls += child.calls;
             self.effects += child.effects;
             self.recovered += child.recovered;

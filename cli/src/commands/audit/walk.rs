@@ -1,7 +1,5 @@
 //! A session's calls, one at a time.
 
-use std::cell::OnceCell;
-
 use oncely_engine::audit::{Auditor, Call, Hindsight};
 use oncely_engine::{CallId, child_of};
 use oncely_tools::{Effect, Key};
@@ -26,17 +24,15 @@ pub(crate) type Below<'a> = (&'a Reader, CallId, Key);
 /// Like [`each_call`], and after calls that started sub-agents gives those sub-agents' calls in the order they began.
 pub(crate) fn each_call_of_family(
     reader: &Reader,
+    sub_agents: &[Reader],
     hindsight: Hindsight,
     mut each: impl FnMut(Call, Option<Below>) -> Result<()>,
 ) -> Result<()> {
-    let (sub_agents, mut below) = (OnceCell::new(), Vec::<(Call, Below)>::new());
+    let mut below = Vec::<(Call, Below)>::new();
     // With `None`, there are no more of the session's own.
     let mut next = |call: Option<Call>| {
         let stepwise = call.as_ref().filter(|call| call.effect == Some(Effect::Stepwise));
-        if stepwise.is_some() && sub_agents.get().is_none() {
-            sub_agents.set(reader.sub_agents()?).ok();
-        }
-        let child = stepwise.and_then(|call| sub_agents.get()?.iter().find(|child| child.id == child_of(call.key)));
+        let child = stepwise.and_then(|call| sub_agents.iter().find(|child| child.id == child_of(call.key)));
         let is_later_reply =
             below.first().zip(stepwise).is_some_and(|((_, (_, id, _)), call)| id.reply != call.id.reply);
         if child.is_none() || is_later_reply {
